@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -19,6 +20,9 @@ PIPES = {
     # No terminal to prompt on, and a group of its own for os.killpg, which is what Ctrl-C does.
     "start_new_session": True,
 }
+# A shell starts `nohup .ci/run &` with SIGINT ignored, and every script would inherit that.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Reply(NamedTuple):

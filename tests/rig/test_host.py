@@ -189,3 +189,10 @@ def test_the_cpu_image_has_vllm_and_the_model(vllm_python):
     )
     version, is_cpu, size = vllm_python(code, cpu_vllm.MODEL).split()
     assert (version.partition("+")[0], is_cpu, int(size) > 250e6) == (cpu_vllm.VERSION, "True", True)
+
+
+def test_scripts_can_be_interrupted_though_the_suite_was_started_in_the_background():
+    child = "import signal; print(signal.getsignal(signal.SIGINT) == signal.SIG_IGN)"
+    suite = f"import rig.cli, subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    argv = ["sh", "-c", '"$@" & wait', "sh", sys.executable, "-c", suite]
+    assert subprocess.run(argv, cwd=CHECKOUT / "tests", capture_output=True, text=True).stdout == "False\n"
