@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from instinct_serve.diagnosis.causes import Circumstances, diagnose, garbled
+from instinct_serve.diagnosis.entries import pattern
 from instinct_serve.diagnosis.logtext import clean_lines
-from instinct_serve.diagnosis.records import pattern
 from instinct_serve.files import bundled
 
 CORPUS = Path(__file__).resolve().parents[3] / "shared/corpus/cases/logs.json"

@@ -14,8 +14,8 @@ from instinct_serve.errors import Refusal
 from instinct_serve.hardware import named_hardware
 from instinct_serve.recipes.catalog import Catalog
 from instinct_serve.recipes.checkout import fetch_recipes
-from instinct_serve.recipes.compose import compose
 from instinct_serve.recipes.images import choose_image
+from instinct_serve.recipes.layering import layer_settings
 from instinct_serve.recipes.schema import clean_recipe
 from instinct_serve.recipes.selection import select
 
@@ -44,7 +44,9 @@ def settings_of(document, name=MODEL, gpu="mi300x", image=None, traits=None, var
     catalog, hardware = catalog_of(document, name), named_hardware(gpu)
     selection = select(catalog, name, hardware, variant=variant)
     choice = choose_image(catalog, selection, hardware, asked=image)
-    return compose(selection, hardware, choice, traits, tp=tp, user_arguments=parse_arguments(user, "user"), **options)
+    return layer_settings(
+        selection, hardware, choice, traits, tp=tp, user_arguments=parse_arguments(user, "user"), **options
+    )
 
 
 def flags(settings):

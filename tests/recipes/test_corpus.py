@@ -5,8 +5,8 @@ import pytest
 from instinct_serve.arguments import parse_arguments
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import named_hardware
-from instinct_serve.recipes.compose import compose
 from instinct_serve.recipes.images import choose_image
+from instinct_serve.recipes.layering import layer_settings
 from instinct_serve.recipes.selection import select
 from recipes.support import changed, corpus_cases, corpus_catalog, needs_corpus
 
@@ -29,7 +29,7 @@ def test_single_node_commands_differ_only_with_a_reason():
         hardware = named_hardware(case["hardware"])
         selection = select(corpus_catalog(), case["hf_id"], hardware, variant=case["variant"])
         image = choose_image(corpus_catalog(), selection, hardware, allow_nightly=True)
-        settings = compose(selection, hardware, image, None, tp=selection.default_tp)
+        settings = layer_settings(selection, hardware, image, None, tp=selection.default_tp)
         assert (selection.model_id, selection.default_tp) == (case["model_id"], case["tp"])
         names = differing(case["args"], case["env"], settings)
         names |= {"image"} if case["image_source"] == "pinned" and image.image != case["image"] else set()
@@ -56,7 +56,7 @@ def test_multi_node_commands_differ_only_with_a_reason():
         hardware = named_hardware(case["hardware"])
         selection = select(corpus_catalog(), case["hf_id"], hardware, variant="default", force=True, nodes=2)
         image = choose_image(corpus_catalog(), selection, hardware, allow_nightly=True)
-        settings = compose(selection, hardware, image, None, nodes=2, **strategies[case["strategy"]])
+        settings = layer_settings(selection, hardware, image, None, nodes=2, **strategies[case["strategy"]])
         if case["upstream_allows"]:
             silent = differing(case["head_argv"][3:], case["env"], settings) - changed(settings) - OF_THE_GROUP
             assert silent <= {"--enable-auto-tool-choice"}, case

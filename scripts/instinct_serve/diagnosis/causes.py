@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from instinct_serve.diagnosis.entries import Hit, Passage, Record, fits, is_exception, read_records
 from instinct_serve.diagnosis.excerpt import excerpt
 from instinct_serve.diagnosis.logtext import shown
 from instinct_serve.diagnosis.phases import is_heartbeat, names_a_phase, read_phase
-from instinct_serve.diagnosis.records import Hit, Passage, Record, fits, is_exception, read_records
 from instinct_serve.files import bundled
 
 Rule = Mapping[str, Any]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from instinct_serve.arguments import Arguments, is_on
+from instinct_serve.diagnosis.entries import Passage, read_records
 from instinct_serve.diagnosis.logtext import shown
-from instinct_serve.diagnosis.records import Passage, read_records
 from instinct_serve.diagnosis.remedies import AITER, switch_is_on
 from instinct_serve.files import bundled
 

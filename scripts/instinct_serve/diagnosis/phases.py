@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from instinct_serve.diagnosis.entries import Passage, body, fits, read_records
 from instinct_serve.diagnosis.logtext import plain, shown
-from instinct_serve.diagnosis.records import Passage, body, fits, read_records
 from instinct_serve.files import bundled
 
 CACHE_LINES = "KV cache size|Available KV cache memory|Memory after warmup|for KV [Cc]ache|Maximum concurrency for"

@@ -6,10 +6,10 @@ from typing import Any
 
 from instinct_serve.hardware import GIB
 from instinct_serve.models import overhead
+from instinct_serve.models.cache_layout import Layout, layout_of
 from instinct_serve.models.checkpoint import Checkpoint
 from instinct_serve.models.config import shape_of, sized_shape
 from instinct_serve.models.layers import Attention, Recurrent
-from instinct_serve.models.layouts import Layout, layout_of
 from instinct_serve.models.pages import pool_for
 from instinct_serve.models.parallel import tp_problem
 from instinct_serve.models.settings import (

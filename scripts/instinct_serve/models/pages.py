@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from instinct_serve.models.cache_layout import Layout
 from instinct_serve.models.layers import Attention, LatentAttention, Layer, Mamba, Recurrent
-from instinct_serve.models.layouts import Layout
 from instinct_serve.models.settings import EngineSettings
 
 _LATENT_ALIGNMENT = 128

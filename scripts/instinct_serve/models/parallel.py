@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from instinct_serve.models.cache_layout import layout_of
 from instinct_serve.models.checkpoint import Checkpoint
 from instinct_serve.models.config import Shape, section
 from instinct_serve.models.layers import Attention, Mamba
-from instinct_serve.models.layouts import layout_of
 from instinct_serve.models.settings import EngineSettings
 from instinct_serve.versions import Version
 

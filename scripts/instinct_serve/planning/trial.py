@@ -12,8 +12,8 @@ from instinct_serve.models.overhead import budget_gb
 from instinct_serve.models.parallel import split_problem
 from instinct_serve.planning.layouts import Layout
 from instinct_serve.planning.request import USER, Request
-from instinct_serve.recipes.compose import Settings, compose
 from instinct_serve.recipes.images import ImageChoice
+from instinct_serve.recipes.layering import Settings, layer_settings
 from instinct_serve.recipes.selection import Selection
 from instinct_serve.recipes.traits import ModelTraits
 
@@ -76,7 +76,7 @@ def traits_of(checkpoint: Checkpoint | None) -> ModelTraits | None:
 
 def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes: int, layout: Layout) -> Trial:
     checkpoint = candidate.checkpoint
-    settings = compose(
+    settings = layer_settings(
         candidate.selection,
         hardware,
         candidate.image,

@@ -6,8 +6,8 @@ from typing import Any
 
 from instinct_serve.arguments import Argument, is_on
 from instinct_serve.files import bundled
+from instinct_serve.recipes.corrections import MENDED
 from instinct_serve.recipes.draft import Draft
-from instinct_serve.recipes.mending import MENDED
 from instinct_serve.recipes.profiles import profile_of
 from instinct_serve.recipes.selection import Selection
 from instinct_serve.recipes.traits import ModelTraits

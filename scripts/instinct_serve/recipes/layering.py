@@ -7,13 +7,13 @@ from instinct_serve.arguments import Argument, Arguments, is_on, value_of
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.hardware import Hardware
+from instinct_serve.recipes.corrections import correct
 from instinct_serve.recipes.dependencies import missing_packages
 from instinct_serve.recipes.draft import Draft, Settings
 from instinct_serve.recipes.features import feature_layers, read_features
 from instinct_serve.recipes.gpus import gpu_config
 from instinct_serve.recipes.images import ImageChoice
 from instinct_serve.recipes.json_flags import join_fields, json_object
-from instinct_serve.recipes.mending import mend
 from instinct_serve.recipes.parsers import AUTO_TOOL_CHOICE, PARSER_FLAGS, set_parsers
 from instinct_serve.recipes.resolve import DEFAULT_STRATEGY, Layer, Variant, uses_expert_parallelism
 from instinct_serve.recipes.selection import Selection
@@ -21,7 +21,7 @@ from instinct_serve.recipes.tokens import read_tokens
 from instinct_serve.recipes.traits import ModelTraits
 from instinct_serve.recipes.workarounds import Situation, apply_goal, apply_workarounds
 
-__all__ = ["Settings", "compose"]
+__all__ = ["Settings", "layer_settings"]
 
 _TP = "--tensor-parallel-size"
 _EXECUTOR = "--distributed-executor-backend"
@@ -45,7 +45,7 @@ class _Layout:
         return {_TP: self.tp, "--pipeline-parallel-size": self.pp, "--data-parallel-size": self.dp}
 
 
-def compose(
+def layer_settings(
     selection: Selection,
     hardware: Hardware,
     image: ImageChoice,
@@ -68,7 +68,7 @@ def compose(
     layers = [*variant.layers(strategy), *feature_layers(variant, strategy, enabled, disabled)]
     _add_recipe(draft, selection, layers, quiet=variant.default_features() | enabled.keys())
     _drop_recipes_layout(draft, selection, layout)
-    mend(draft, hardware, image.version)
+    correct(draft, hardware, image.version)
     if traits and not selection.exact and traits.config.get("quantization_config"):
         draft.drop("--quantization", "Dropped: it is for another checkpoint, and this one states its own.")
     if traits and traits.is_dense:

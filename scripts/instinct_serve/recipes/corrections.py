@@ -21,7 +21,7 @@ _EXAMPLE = re.compile(r"(?:.*/)?examples/((?:[\w-]+/)*[\w.-]+\.jinja)")
 _PLAIN_VALUE = re.compile(r"[\w.,:=+-]{0,200}", re.ASCII)
 
 
-def mend(draft: Draft, hardware: Hardware, version: Version | None) -> None:
+def correct(draft: Draft, hardware: Hardware, version: Version | None) -> None:
     """Call while the draft holds only the recipe's settings."""
     has_aiter = "VLLM_ROCM_USE_AITER" in gpu_config(hardware)["env_defaults"]
     for argument in draft.arguments:
