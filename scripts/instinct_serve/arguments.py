@@ -19,6 +19,8 @@ _SHORT_FLAGS = {
     "-n": "--nnodes",
     "-r": "--node-rank",
 }
+# vLLM adds up every mention of these. Of any other flag it keeps the last.
+ACCUMULATING = ("--middleware",)
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(?:[= ]|$)")
 
 
@@ -72,11 +74,12 @@ def parse_arguments(tokens: Iterable[str], origin: str) -> Arguments:
 
 def layer(*layers: Iterable[Argument]) -> Arguments:
     """Join layers so that each flag stands once, with the value and place of its last mention."""
-    joined: dict[str, Argument] = {}
+    joined: dict[tuple[str, ...], Argument] = {}
     for arguments in layers:
         for argument in arguments:
-            joined.pop(argument.key, None)
-            joined[argument.key] = argument
+            setting = (argument.key, *(argument.values if argument.key in ACCUMULATING else ()))
+            joined.pop(setting, None)
+            joined[setting] = argument
     return tuple(joined.values())
 
 

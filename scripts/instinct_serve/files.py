@@ -7,13 +7,18 @@ import os
 from pathlib import Path
 from typing import Any
 
-from instinct_serve.paths import DATA
+from instinct_serve.paths import DATA, PACKAGE
 
 
 @functools.cache
 def bundled(name: str) -> Any:
     """The content of data/NAME.json. Callers must not change it."""
     return json.loads((DATA / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def source(*names: str) -> str:
+    """The text of the package's files that run elsewhere: on a host, or in a container."""
+    return "\n".join((PACKAGE / name).read_text(encoding="utf-8") for name in names)
 
 
 def write_whole(path: Path, text: str, mode: int = 0o644) -> None:

@@ -15,9 +15,10 @@ from instinct_serve.hosts.engine import parse_containers, parse_engine
 from instinct_serve.hosts.probe import probe
 from instinct_serve.hosts.readout import Part
 from instinct_serve.hosts.target import Target
+from instinct_serve.models.sources import from_host
 from rig import scripted
 
-_TOOLS = ("sh", "cat", "cut", "grep", "id", "stat", "uname", "timeout", "true", "sleep")
+_TOOLS = ("sh", "cat", "cut", "grep", "id", "ls", "head", "tr", "readlink", "stat", "uname", "timeout", "true", "sleep")
 
 
 @pytest.fixture
@@ -32,13 +33,13 @@ def look(tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.chdir(tmp_path)
 
-    def run(hf_cache=None, **programs):
+    def run(hf_cache=None, model="", **programs):
         for name, script in programs.items():
             program = tmp_path / "bin" / name.replace("_", "-")
             program.write_text(f"#!/bin/sh\n{script}\n")
             program.chmod(0o755)
         with closing(open_shell(Target())) as shell:
-            return probe(shell, "here", hf_cache)
+            return probe(shell, "here", hf_cache, model)
 
     return run
 
@@ -181,3 +182,44 @@ def test_any_posix_shell_runs_the_probe(look, tmp_path, shell):
     (tmp_path / "bin/sh").symlink_to(program)
     found = look()
     assert (found.user, found.hub_cache, found.engine) == (usual.user, usual.hub_cache, usual.engine)
+
+
+@pytest.mark.parametrize(
+    ("variables", "place", "others"),
+    [
+        ({"HF_HOME": "~/h"}, "h", []),
+        ({"HUGGINGFACE_HUB_CACHE": "~/c"}, "c", []),
+        ({"HF_HOME": "~/h"}, "h", ["h/hub/models--a--b", "h/hub/models--a--c"]),
+        ({"HF_HOME": "~/h"}, "h/hub", ["h/models--a--b", "h/models--a--c"]),
+    ],
+)
+def test_a_model_is_found_in_the_folder_that_is_mounted(look, tmp_path, monkeypatch, variables, place, others):
+    scripted.cache_checkpoint(tmp_path / place, "acme/Chat")
+    for folder in others:
+        (tmp_path / folder).mkdir(parents=True)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert look(model="acme/chat").hub_cache == str(tmp_path / place)
+    assert from_host("acme/chat").on_host
+
+
+def test_a_stand_in_outside_the_mounted_folder_does_not_count_as_there(look, tmp_path):
+    scripted.cache_checkpoint(tmp_path / "s", "acme/Chat")
+    scripted.cache_checkpoint(tmp_path / "s/hub", "acme/Chat-FP8")
+    assert look("s", "acme/Chat").hub_cache == str(tmp_path / "s")
+    assert from_host("acme/Chat-FP8", hub_cache="s", asked="acme/Chat") is None
+
+
+@pytest.mark.parametrize("link", ["s", "s/hub"])
+def test_a_cache_that_is_a_dangling_link_is_blocked(look, tmp_path, link):
+    (tmp_path / link).parent.mkdir(exist_ok=True)
+    (tmp_path / link).symlink_to(tmp_path / "unmounted")
+    assert (look("s").hub_cache_state, from_host("acme/Chat", hub_cache="s")) == ("blocked", None)
+
+
+def test_white_space_is_no_token(look, tmp_path, monkeypatch):
+    saved = tmp_path / ".cache/huggingface/token"
+    saved.parent.mkdir(parents=True)
+    saved.write_text("\n")
+    monkeypatch.setenv("HF_TOKEN", " ")
+    assert not look().has_token

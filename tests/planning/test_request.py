@@ -4,6 +4,7 @@ import pytest
 
 from cli.in_process import HARDWARE, done, refused, serve
 from instinct_serve.planning.request import check_name, default_name
+from recipes.support import run_plan
 
 
 def plan(line):
@@ -68,3 +69,10 @@ def test_a_relative_cache_is_not_left_for_docker_to_read_as_a_volume(tmp_path, m
 )
 def test_default_names_are_container_names(model, name):
     assert check_name(default_name(model)) == name
+
+
+def test_every_middleware_is_kept_and_of_other_flags_the_last():
+    raw = "--middleware a.A --max-num-seqs 4 --middleware b.B --max-num-seqs 8 --middleware b.B"
+    words = " ".join(run_plan("--gpu", "mi300x", "--offline", "--", *raw.split())["vllm_args"])
+    assert [words.count(f"--middleware {name}") for name in ("a.A", "b.B")] == [1, 1]
+    assert ("--max-num-seqs 8" in words, "--max-num-seqs 4" in words) == (True, False)

@@ -85,3 +85,16 @@ def test_a_login_saved_on_the_host_is_used(remote):
     (remote.host.home() / ".cache/huggingface/token").write_text(TOKEN)
     remote.up()
     assert variables(remote.host)["HF_TOKEN"] == TOKEN
+
+
+def test_the_hosts_older_token_variable_is_passed_on(remote):
+    remote.host.set_env(HUGGING_FACE_HUB_TOKEN=TOKEN)
+    remote.up()
+    assert variables(remote.host)["HF_TOKEN"] == TOKEN
+
+
+def test_a_token_file_with_only_a_newline_is_no_token(me):
+    (me.host.home() / ".cache/huggingface/token").write_text("\n")
+    assert "hf_token" in [warning["check"] for warning in me.host.run_script("validate").json["warnings"]]
+    me.up()
+    assert "HF_TOKEN" not in variables(me.host)

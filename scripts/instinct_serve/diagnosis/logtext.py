@@ -3,6 +3,7 @@
 import codecs
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -10,12 +11,6 @@ from typing import IO
 LONGEST_LINE = 8000
 LONGEST_SHOWN = 320
 _BLOCK_BYTES = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # Colour codes, also as pagers, journald and web pages spell them.
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\n]{0,200}\x07")
 _SPELLED_COLOUR = re.compile(r"(?:\^\[|#033|\\x1b|\\033|\\u001b|[\u241b\ufffd])?\[\d{1,2}(?:;\d{1,3}){0,4}m")
@@ -39,7 +34,7 @@ def read_lines(stream: IO[bytes]) -> Iterator[str]:
 
 def clean_lines(text: str) -> list[str]:
     """The same for a text that is already in memory."""
-    return list(read_lines(io.BytesIO(text.encode("utf-8", "replace"))))
+    return list(read_lines(io.BytesIO(text.encode("utf-8-sig", "replace"))))
 
 
 def plain(line: str) -> str:
@@ -68,7 +63,8 @@ def shown(text: str, longest: int = LONGEST_SHOWN) -> str:
 
 def _blocks_of_lines(stream: IO[bytes]) -> Iterator[list[str]]:
     block = stream.read(_BLOCK_BYTES)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(_encoding(block))("replace"), translate=True)
+    characters = codecs.getincrementaldecoder(json.detect_encoding(block))("replace")
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
     unfinished = ""
     while block:
         *lines, unfinished = _split(unfinished + decoder.decode(block))
@@ -80,15 +76,3 @@ def _blocks_of_lines(stream: IO[bytes]) -> Iterator[list[str]]:
 def _split(text: str) -> list[str]:
     lines = (_ESCAPE.sub("", text) if "\x1b" in text else text).split("\n")
     return lines if max(map(len, lines)) <= LONGEST_LINE else [shorten(line) for line in lines]
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[:400:2], start[1:400:2]
-    if odd.count(0) > 0.7 * len(odd) and even.count(0) < 0.1 * len(even):
-        return "utf-16-le"
-    if even.count(0) > 0.7 * len(even) and odd.count(0) < 0.1 * len(odd):
-        return "utf-16-be"
-    return "utf-8-sig"

@@ -136,7 +136,7 @@ def _cache(host: Host, needs: Needs) -> Iterator[Finding]:
     if host.hub_cache_state == "stuck":
         yield finding("is on a filesystem that does not answer.", "Check the mount, or give another --hf-cache.", True)
     elif host.hub_cache_state == "blocked":
-        yield finding("cannot be a folder: a file is in its way.", "Give --hf-cache a folder.", True)
+        yield finding("cannot be a folder: a file or a dangling link is in its way.", "Give --hf-cache a folder.", True)
     elif not host.hub_cache_writable and (needs.download_gb or needs.image is None):
         # A container that runs as root can write where its user cannot.
         blocks = host.engine.rootless and needs.download_gb > 0

@@ -4,9 +4,9 @@ import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from instinct_serve.errors import Refusal
+from instinct_serve.files import source
 from instinct_serve.hosts import amd_smi, engine, gpus, kfd, visibility
 from instinct_serve.hosts.device import Device
 from instinct_serve.hosts.facts import DeviceFile, Driver, Host, Interface
@@ -14,18 +14,18 @@ from instinct_serve.hosts.readout import Part, split_parts
 from instinct_serve.shell import Shell
 
 SECONDS_FOR_EACH_PART = 20
-_RUN_SCRIPT = 'PROBE=$(cat); export PROBE MARK="$1" SECONDS_EACH="$2" CHOSEN_CACHE="$3"; eval "$PROBE"; everything'
+_RUN = 'PROBE=$(cat); export PROBE MARK="$1" SECONDS_EACH="$2" CHOSEN_CACHE="$3" MODEL="$4"; eval "$PROBE"; everything'
 _NOT_A_NETWORK = re.compile(r"lo$|docker|br-[0-9a-f]{12}|veth|podman|cni|virbr|lx[cd]br|flannel|cali|cilium|kube-")
 
 
-def probe(shell: Shell, label: str, hf_cache: str | None = None) -> Host:
+def probe(shell: Shell, label: str, hf_cache: str | None = None, model: str = "") -> Host:
     """One round trip, which changes nothing. `hf_cache` is --hf-cache, a path on the host."""
     if hf_cache and re.search(r"[\x00-\x1f]", hf_cache):
         raise Refusal("usage", f"--hf-cache {hf_cache!r} holds a control character.", fix="Give the folder's path.")
     mark = os.urandom(12).hex()
     result = shell.run(
-        ["sh", "-c", _RUN_SCRIPT, "probe", mark, str(SECONDS_FOR_EACH_PART), hf_cache or ""],
-        stdin=Path(__file__).with_suffix(".sh").read_text(encoding="utf-8"),
+        ["sh", "-c", _RUN, "probe", mark, str(SECONDS_FOR_EACH_PART), hf_cache or "", model],
+        stdin=source("paths.sh", "hosts/probe.sh"),
         timeout=SECONDS_FOR_EACH_PART + 10,
     )
     parts = split_parts(result.stdout, mark)

@@ -1,5 +1,5 @@
 # Everything that is read from a host, in one go. POSIX sh; changes nothing.
-# probe.py sets PROBE to this text, MARK to a random word and CHOSEN_CACHE to --hf-cache, then calls `everything`.
+# probe.py sets PROBE to paths.sh and this text, and also MARK, CHOSEN_CACHE and MODEL, then calls `everything`.
 
 KFD=/sys/class/kfd/kfd
 
@@ -38,26 +38,10 @@ together() {
 
 say() { printf '%s %s\n' "$1" "$2"; }
 
-hf_home() { absolute "${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}"; }
-
-# Sets `path`.
-absolute() {
-  case $1 in
-    '~' | '~/'*) path=$HOME${1#?} ;;
-    '~'*)
-      owner=${1%%/*}
-      path=$(getent passwd -- "${owner#?}" | cut -d: -f6)
-      if [ "$path" ]; then path=$path${1#"$owner"}; else path=$PWD/$1; fi
-      ;;
-    /*) path=$1 ;;
-    *) path=$PWD/$1 ;;
-  esac
-}
-
 # Sets `existing` to the path, or to its nearest ancestor that is there.
 nearest() {
   existing=$1
-  while [ "$existing" ] && [ ! -e "$existing" ]; do existing=${existing%/*}; done
+  while [ "$existing" ] && [ ! -e "$existing" ] && [ ! -L "$existing" ]; do existing=${existing%/*}; done
   existing=${existing:-/}
 }
 
@@ -74,10 +58,10 @@ read_account() {
   say hostname "$(uname -n)"
   absolute "${XDG_CACHE_HOME:-$HOME/.cache}/instinct-serve"
   say state_folder "$path"
-  [ "${HF_TOKEN:+set}${HUGGING_FACE_HUB_TOKEN:+set}" ] && say token_variable set
+  case $HF_TOKEN$HUGGING_FACE_HUB_TOKEN in *[![:space:]]*) say token_variable set ;; esac
   hf_home
   absolute "${HF_TOKEN_PATH:-$path/token}"
-  [ -f "$path" ] && [ -r "$path" ] && [ -s "$path" ] && say token_file "$path"
+  [ -f "$path" ] && grep -qs '[^[:space:]]' "$path" && say token_file "$path"
   [ "${ROCR_VISIBLE_DEVICES+set}" ] && say ROCR_VISIBLE_DEVICES "$ROCR_VISIBLE_DEVICES"
   [ "${HIP_VISIBLE_DEVICES+set}" ] && say HIP_VISIBLE_DEVICES "$HIP_VISIBLE_DEVICES"
   [ "${CUDA_VISIBLE_DEVICES+set}" ] && say CUDA_VISIBLE_DEVICES "$CUDA_VISIBLE_DEVICES"
@@ -133,21 +117,7 @@ read_sysfs() {
 }
 
 read_cache() {
-  hub_variable=${HF_HUB_CACHE:-$HUGGINGFACE_HUB_CACHE}
-  if [ "$CHOSEN_CACHE$hub_variable" ]; then absolute "${CHOSEN_CACHE:-$hub_variable}"; else hf_home; fi
-  root=${path%/}
-  count_models "$root"/models--*
-  in_root=$models
-  count_models "$root"/hub/models--*
-  if [ $in_root -gt $models ]; then
-    path=$root
-  elif [ $models -gt 0 ]; then
-    path=$root/hub
-  elif [ "$CHOSEN_CACHE" ]; then
-    [ "${root##*/}" = hub ] || path=$root/hub
-  else
-    [ "$hub_variable" ] || path=$root/hub
-  fi
+  hub_cache "$CHOSEN_CACHE" "$MODEL"
   say hub_cache "$path"
   disk "$path"
   if [ ! -d "$existing" ]; then
@@ -157,11 +127,6 @@ read_cache() {
     [ -w "$existing" ] && [ -x "$existing" ] && say writable yes
   fi
   return 0
-}
-
-count_models() {
-  models=0
-  [ -e "$1" ] && models=$#
 }
 
 # The few sections that are needed come much sooner than all of them.

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from instinct_serve.errors import Refusal
+from instinct_serve.files import source
 from instinct_serve.models import documents, file_sets
 from instinct_serve.models.checkpoint import Checkpoint
 from instinct_serve.models.config import Unreadable, section
@@ -17,10 +18,10 @@ from instinct_serve.shell import TIMED_OUT, Result, Shell
 
 _SECONDS = 60
 _DOCUMENTS = ("config.json", "params.json", "adapter_config.json", "hf_quant_config.json", "tokenizer_config.json")
-# Arguments: a mark that no file holds, the model, the cache folder, the revision. Sizes come from `ls`, because
-# some `wc` read the whole file. Indexes and tokenizer.json run to many megabytes, so they are cut down there.
+# `mark` is a word that no file holds, and `asked` the model that settles which folder is the cache. Sizes come from
+# `ls`, because some `wc` read the whole file. Indexes and tokenizer.json run to megabytes, so they are cut down there.
 _SCRIPT = rf"""
-mark=$1 model=$2 cache=$3 revision=$4
+mark=$1 model=$2 cache=$3 revision=$4 asked=$5
 export LC_ALL=C
 unset CDPATH QUOTING_STYLE TIME_STYLE BLOCK_SIZE LS_BLOCK_SIZE
 part() {{ printf '\n%s %s\n' "$mark" "$1"; }}
@@ -44,22 +45,17 @@ describe() (
     [ ! -f tokenizer.json ] || head -c 2000000 tokenizer.json | tr ',' '\n' | grep '^ *"content": *".*" *$'
 )
 case $model in
-    '~' | '~/'*) describe "$HOME${{model#?}}" ;;
-    /* | . | .. | ./* | ../* | '~'*) describe "$model" ;;
+    /* | . | .. | ./* | ../* | '~'*) absolute "$model" && describe "$path" ;;
     *)
-        home=${{HF_HOME:-${{XDG_CACHE_HOME:-$HOME/.cache}}/huggingface}}
-        cache=${{cache:-${{HF_HUB_CACHE:-$home/hub}}}}
-        case $cache in '~' | '~/'*) cache=$HOME${{cache#?}} ;; esac
-        for root in "$cache" "$cache/hub"; do
-            for name in $(ls -- "$root" 2>/dev/null | grep -ixF -- "models--${{model%%/*}}--${{model#*/}}"); do
-                if commit=$(cat -- "$root/$name/refs/${{revision:-main}}" 2>/dev/null); then
-                    describe "$root/$name/snapshots/$commit" "$name"
-                elif [ -n "$revision" ]; then
-                    describe "$root/$name/snapshots/$revision" "$name"
-                else
-                    describe "$root/$name/snapshots/$(ls -t -- "$root/$name/snapshots" | head -n 1)" "$name unnamed"
-                fi
-            done
+        hub_cache "$cache" "$asked"
+        for name in $(folders_of "$model" "$path"); do
+            if commit=$(cat -- "$path/$name/refs/${{revision:-main}}" 2>/dev/null); then
+                describe "$path/$name/snapshots/$commit" "$name"
+            elif [ -n "$revision" ]; then
+                describe "$path/$name/snapshots/$revision" "$name"
+            else
+                describe "$path/$name/snapshots/$(ls -t -- "$path/$name/snapshots" | head -n 1)" "$name unnamed"
+            fi
         done ;;
 esac
 part end
@@ -76,7 +72,7 @@ class Snapshot:
 
 
 def read_folder(folder: str, shell: Shell | None) -> Checkpoint:
-    found = _look(folder, shell, "", "")
+    found = _look(shell, folder)
     if not found or "closed" in found[0]:
         problem = "is not a folder that this user can read" if found else "does not exist"
         fix = "Give the folder that holds config.json and the weights, as the GPU host sees it."
@@ -86,14 +82,16 @@ def read_folder(folder: str, shell: Shell | None) -> Checkpoint:
     return replace(checkpoint, mount_root=_mount_root(checkpoint, parts["links"]))
 
 
-def read_cache(model_id: str, shell: Shell | None, hub_cache: str | None, revision: str | None) -> Snapshot | None:
+def read_cache(
+    model_id: str, shell: Shell | None, hub_cache: str | None, revision: str | None, asked: str = ""
+) -> Snapshot | None:
     """None unless all the weights are there. Whatever is wrong with a cached copy, the Hub can still be asked."""
     try:
-        found = [parts for parts in _look(model_id, shell, hub_cache or "", revision or "") if "closed" not in parts]
+        found = _look(shell, model_id, hub_cache or "", revision or "", asked or model_id)
     except Unreadable:
         return None
     snapshots = []
-    for parts in found:
+    for parts in (parts for parts in found if "closed" not in parts):
         name, *unnamed = parts["name"].split()
         try:
             checkpoint = _checkpoint(name.removeprefix("models--").replace("--", "/"), "host_cache", parts)
@@ -110,9 +108,9 @@ def read_cache(model_id: str, shell: Shell | None, hub_cache: str | None, revisi
     return max(snapshots, key=lambda s: (s.checkpoint.on_host, s.checkpoint.model_id == model_id), default=None)
 
 
-def _look(model: str, shell: Shell | None, hub_cache: str, revision: str) -> list[dict[str, str]]:
+def _look(shell: Shell | None, model: str, *more: str) -> list[dict[str, str]]:
     mark = os.urandom(8).hex()
-    argv = ["sh", "-c", _SCRIPT, "sh", mark, model, hub_cache, revision]
+    argv = ["sh", "-c", source("paths.sh") + _SCRIPT, "sh", mark, model, *more]
     result = shell.run(argv, timeout=_SECONDS) if shell else _run_here(argv)
     parts = [part.partition("\n") for part in result.stdout.split(f"\n{mark} ")[1:]]
     if not parts or parts[-1][0] != "end":

@@ -39,12 +39,12 @@ def load_checkpoint(
 
 
 def from_host(
-    model: str, shell: Shell | None = None, hub_cache: str | None = None, revision: str | None = None
+    model: str, shell: Shell | None = None, hub_cache: str | None = None, revision: str | None = None, asked: str = ""
 ) -> Checkpoint | None:
     """A folder, or a complete copy in the host's cache. None for a copy that is absent or incomplete."""
     if is_folder(model):
         return on_host.read_folder(model, shell)
-    snapshot = on_host.read_cache(model, shell, hub_cache, _checked(revision))
+    snapshot = on_host.read_cache(model, shell, hub_cache, _checked(revision), asked)
     return snapshot.checkpoint if snapshot and snapshot.is_named and snapshot.checkpoint.on_host else None
 
 

@@ -34,7 +34,9 @@ class Survey:
             # The look in the host's cache is quick and spares the Hub; the Hub then answers during the probe.
             self._on_host_if_readable(request.model, targets[0])
         self._start_reading(request.model)
-        self.hosts = background.each(lambda t: probe(connections.to(t), t.label, request.hf_cache), targets)
+        self.hosts = background.each(
+            lambda t: probe(connections.to(t), t.label, request.hf_cache, request.model), targets
+        )
 
     def checkpoint(self, model: str) -> Checkpoint:
         """Raises Unreadable where a launch may still work, and another Refusal where it cannot."""
@@ -81,7 +83,9 @@ class Survey:
         key = model if is_folder(model) else model.lower(), target
         if key not in self._on_hosts:
             shell = self._connections.to(target)
-            self._on_hosts[key] = from_host(model, shell, self._request.hf_cache, self._request.revision)
+            self._on_hosts[key] = from_host(
+                model, shell, self._request.hf_cache, self._request.revision, self._request.model
+            )
         return self._on_hosts[key]
 
     def _on_host_if_readable(self, model: str, target: Target) -> Checkpoint | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from instinct_serve.arguments import Argument, Arguments, is_on, value_of
+from instinct_serve.arguments import ACCUMULATING, Argument, Arguments, is_on, value_of
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.hardware import Hardware
@@ -164,7 +164,7 @@ def _trust_remote_code(draft: Draft, traits: ModelTraits | None) -> None:
 
 def _add_users(draft: Draft, arguments: Arguments, env: Mapping[str, str]) -> None:
     for argument in arguments:
-        earlier = draft.get(argument.key)
+        earlier = None if argument.key in ACCUMULATING else draft.get(argument.key)
         if earlier and (earlier.flag, earlier.values) != (argument.flag, argument.values):
             draft.reasons.pop(earlier.flag, None)
             if earlier.origin.startswith(("recipe", "workaround")):

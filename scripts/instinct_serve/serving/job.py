@@ -87,8 +87,7 @@ def start_job(
 def _exports(launch: Launch, site: Site, secrets: Mapping[str, str]) -> Iterator[str]:
     endpoint = {name: value for name, value in launch.plan.env.items() if name == "HF_ENDPOINT"}
     yield from (f"export {name}={shlex.quote(value)}" for name, value in {**endpoint, **secrets}.items())
-    if site.host.token_file:
-        yield f'export HF_TOKEN="${{HF_TOKEN:-$(cat {shlex.quote(site.host.token_file)})}}"'
+    yield f"token_file={shlex.quote(site.host.token_file or '/dev/null')}"
 
 
 def _settings(launch: Launch, rank: int, site: Site, files: Sequence[str], seen: set[str]) -> dict[str, str]:

@@ -96,7 +96,17 @@ ports_are_free() {
     return 0
 }
 
+# The user's own token, else the host's, under the one name that the container is given.
+choose_token() {
+    for token in "$HF_TOKEN" "$HUGGING_FACE_HUB_TOKEN" "$(cat "$token_file")"; do
+        token=$(printf %s "$token" | tr -d '[:space:]')
+        [ -z "$token" ] || { export HF_TOKEN="$token" && return; }
+    done
+    unset HF_TOKEN
+}
+
 main() {
+    choose_token
     claim
     echo "instinct-job claimed $("$engine" network inspect -f '{{.Id}}' bridge 2>/dev/null)"
     exec >"$folder/job.log" 2>&1

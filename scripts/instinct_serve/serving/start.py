@@ -58,7 +58,7 @@ def claim(launch: Launch, planned: Planned, connections: Connections, secrets: S
 
 def refreshed(sites: Sequence[Site], plan: Plan, connections: Connections) -> list[Site]:
     def again(site: Site) -> Site:
-        return replace(site, host=probe(connections.to(site.target), site.target.label, plan.hf_cache))
+        return replace(site, host=probe(connections.to(site.target), site.target.label, plan.hf_cache, plan.model_id))
 
     return background.each(again, sites)
 

@@ -1,7 +1,6 @@
 """Check that the host can serve."""
 
 import argparse
-import os
 from contextlib import closing
 from typing import Any
 
@@ -13,6 +12,7 @@ from instinct_serve.hosts.autofix import auto_fix
 from instinct_serve.hosts.checks import Needs, validate
 from instinct_serve.hosts.connect import open_shell
 from instinct_serve.hosts.probe import probe
+from instinct_serve.models.token import hub_token
 
 EXAMPLES = ("validate", "validate --host me@gpu-box --auto-fix", "validate --hf-cache /data/models --download-gb 640")
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     target = targets(options)[0]
-    needs = Needs((options.image or "").strip() or None, options.download_gb, _has_token())
+    needs = Needs((options.image or "").strip() or None, options.download_gb, hub_token() is not None)
     with closing(open_shell(target)) as shell:
         report = validate(probe(shell, target.label, options.hf_cache), needs)
         report, fixes = auto_fix(shell, report) if options.auto_fix else (report, [])
@@ -46,12 +46,3 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     chosen = (("--image", needs.image), ("--hf-cache", options.hf_cache))
     carried = [f"{flag}={value}" for flag, value in chosen if value]
     return result | {"next": invocation.command("plan", *carried, *host_words(options))}
-
-
-def _has_token() -> bool:
-    """Looks where huggingface_hub does, without importing it or reading the token."""
-    variable = os.environ.get
-    home = variable("HF_HOME") or os.path.join(variable("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    saved = os.path.expanduser(variable("HF_TOKEN_PATH") or os.path.join(home, "token"))
-    in_environment = any(variable(name, "").strip() for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"))
-    return in_environment or (os.access(saved, os.R_OK) and os.path.getsize(saved) > 0)
