@@ -18,3 +18,13 @@ _FAULTS = (
 def fault_in(text: str) -> tuple[str, str] | None:
     """The fault and its fix, in words that do not repeat `text`."""
     return next(((fault, fix) for pattern, fault, fix in _FAULTS if re.search(pattern, text)), None)
+
+
+def fault_among(value: object, name: str = "") -> tuple[str, str] | None:
+    """The same for every text in lists and objects. The fault starts with the key that holds it."""
+    if isinstance(value, str):
+        fault = fault_in(value)
+        return fault and (f"{name} {fault[0]}", fault[1])
+    items = [(name, item) for item in value] if isinstance(value, list | tuple) else []
+    items += value.items() if isinstance(value, dict) else []
+    return next(filter(None, (fault_among(item, key) for key, item in items)), None)

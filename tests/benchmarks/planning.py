@@ -6,8 +6,9 @@ import shutil
 from contextlib import closing
 
 from benchmarks.measure import Figure, in_turns, memory, ratio, script, timed
+from instinct_serve.files import source
 from recipes.support import recipe, write_checkout
-from rig import cli, scripted
+from rig import scripted
 from rig.gpus import Gpus
 from rig.host import GpuHost
 from rig.rootfs import inside, write_program
@@ -69,7 +70,7 @@ def many_hosts(folder, hub, recipes):
     """Sixteen engines on this machine's cores would measure the rig, so each host replays one real host's answer."""
     hub.add_model(MODEL, scripted.checkpoint_files(16 << 30, num_hidden_layers=64))
     with closing(GpuHost(gpus=Gpus())) as host:
-        probe = (cli.CHECKOUT / "scripts/instinct_serve/hosts/probe.sh").read_text()
+        probe = source("paths.sh", "hosts/probe.sh", "runtimes/docker/inventory.sh")
         env = {"PROBE": probe, "MARK": "@MARK@", "SECONDS_EACH": 20}
         (folder / "answer").write_text(host.run(["sh", "-c", 'eval "$PROBE"; everything'], env=env).stdout)
     here = shlex.quote(str(folder))

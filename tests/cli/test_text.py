@@ -12,8 +12,8 @@ import sys
 import pytest
 
 from cli.in_process import HARDWARE, done, serve
+from instinct_serve.cli.commands import plan as plan_command
 from instinct_serve.cli.text import Page, TerminalPage
-from instinct_serve.cli.views import plan as plan_view
 from rig.cli import CHECKOUT, run_script
 
 TEXT = ("--format", "text")
@@ -64,7 +64,7 @@ def test_a_long_command_stays_as_it_is(kind):
 
 def test_a_fault_in_a_view_does_not_lose_the_result(monkeypatch):
     monkeypatch.delenv("INSTINCT_DEBUG", raising=False)
-    monkeypatch.setattr(plan_view, "show", lambda page, result: result["no such key"])
+    monkeypatch.setattr(plan_command, "show", lambda page, result: result["no such key"])
     reply = serve("plan", *HARDWARE, *TEXT)
     assert reply.code == 0 and '"model_id": "Qwen/Qwen3.5-9B"' in reply.stdout
 

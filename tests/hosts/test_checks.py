@@ -4,9 +4,12 @@ import pytest
 
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts import autofix
-from instinct_serve.hosts.checks import Needs, has_image, validate
+from instinct_serve.hosts.checks import validate
 from instinct_serve.hosts.facts import DeviceFile, Disk, Driver, Engine, Gpu, Host
+from instinct_serve.hosts.findings import Needs
 from instinct_serve.hosts.gpu_checks import image_rocm
+from instinct_serve.hosts.images import has_image
+from instinct_serve.runtimes.docker.inventory import engine_findings
 
 IMAGE = "vllm/vllm-openai-rocm:v0.33.0"
 GPU = Gpu(0, Hardware("MI300X", "gfx942", 191.98), render_node="/dev/dri/renderD128")
@@ -31,7 +34,9 @@ HEALTHY = Host(
 
 def verdict(**changes):
     """Errors as check:code, warnings as check."""
-    report = validate(replace(HEALTHY, **changes), Needs(IMAGE, download_gb=100))
+    host = replace(HEALTHY, **changes)
+    host = replace(host, engine=replace(host.engine, findings=tuple(engine_findings(host))))
+    report = validate(host, Needs(IMAGE, download_gb=100))
     assert all(finding.message and finding.fix for finding in report.errors + report.warnings)
     return [f"{error.check}:{error.code}" for error in report.errors] + [warning.check for warning in report.warnings]
 

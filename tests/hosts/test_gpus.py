@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from hosts.samples import MIB, NODES, host_with, kfd_node, smi_gpu
-from instinct_serve.cli.commands.detect import describe
+from instinct_serve.formats.reports import describe
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.checks import gpu_refusal
 from instinct_serve.hosts.facts import Container

@@ -11,11 +11,11 @@ import pytest
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts import probe as probe_module
 from instinct_serve.hosts.connect import open_shell
-from instinct_serve.hosts.engine import parse_containers, parse_engine
-from instinct_serve.hosts.probe import probe
 from instinct_serve.hosts.readout import Part
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.sources import from_host
+from instinct_serve.runtimes import inspect_host
+from instinct_serve.runtimes.docker.inventory import parse_containers, parse_engine
 from rig import scripted
 
 _TOOLS = ("sh", "cat", "cut", "grep", "id", "ls", "head", "tr", "readlink", "stat", "uname", "timeout", "true", "sleep")
@@ -39,7 +39,7 @@ def look(tmp_path, monkeypatch):
             program.write_text(f"#!/bin/sh\n{script}\n")
             program.chmod(0o755)
         with closing(open_shell(Target())) as shell:
-            return probe(shell, "here", hf_cache, model)
+            return inspect_host(shell, "here", hf_cache, model)
 
     return run
 
@@ -140,7 +140,7 @@ def test_a_container_that_goes_while_it_is_listed_is_no_failure():
     ],
 )
 def test_only_a_running_stranger_with_some_gpus_reserves_them(status, labels, given, reserved):
-    row = ["id", "/name", status, labels, None, None, [{"PathOnHost": path} for path in ("/dev/kfd", *given)]]
+    row = ["id", "/name", status, labels, None, None, [{"PathOnHost": path} for path in ("/dev/kfd", *given)], []]
     (container,) = parse_containers(Part(f"container {json.dumps(row)}"), {"a", "b"})
     assert container.render_nodes == reserved
 
@@ -161,7 +161,7 @@ def test_a_real_engines_containers_images_and_live_claims(make_host, engine):
     host.output("mount", "-o", "remount,hidepid=2", "/proc")
     user = "member" if engine == "docker" else "root"
     with closing(open_shell(Target(f"{user}@{host.alias}", str(host.ssh_config)))) as shell:
-        found = probe(shell, "rig")
+        found = inspect_host(shell, "rig")
     (container,) = found.containers
     assert (found.engine.state, found.engine.kind) == ("running", engine.partition("-")[0])
     assert (container.name, container.running, container.ports) == ("theirs", True, (8123,))

@@ -3,15 +3,19 @@ import dataclasses
 
 import pytest
 
-from instinct_serve.cli.host_options import add_host_arguments, host_words, targets
+from instinct_serve.cli.options import add_host_arguments, client_for
 from instinct_serve.errors import Refusal
-from instinct_serve.hosts.target import Target, normalise_host
+from instinct_serve.hosts.target import Target, host_flags, normalise_host
 
 
 def parsed(*argv, several=False):
     parser = argparse.ArgumentParser()
     add_host_arguments(parser, several)
     return parser.parse_args(argv)
+
+
+def targets(options):
+    return list(client_for(options).targets)
 
 
 @pytest.mark.parametrize(
@@ -57,11 +61,11 @@ def test_targets_survive_their_flags_and_a_record(tmp_path, monkeypatch):
     )
     found = targets(options)
     assert found == [Target(name, str(tmp_path / "my file"), "paramiko") for name in "abc"]
-    assert targets(parsed(*host_words(options), several=True)) == found
+    assert targets(parsed(*host_flags(found), several=True)) == found
     assert targets(parsed(*found[0].flags())) == [Target(**dataclasses.asdict(found[0]))]
 
 
 @pytest.mark.parametrize(("hosts", "several"), [("a,b", False), ("a,a", True)])
 def test_hosts_that_cannot_all_be_used_are_refused(hosts, several):
-    with pytest.raises(Refusal):
-        targets(parsed("--host", hosts, several=several))
+    with pytest.raises(Refusal, match=r"one host|named twice"):
+        client_for(parsed("--host", hosts, several=several)).detect()

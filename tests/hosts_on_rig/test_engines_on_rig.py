@@ -4,10 +4,10 @@ from contextlib import closing
 
 import pytest
 
-from instinct_serve.hosts.checks import has_image
 from instinct_serve.hosts.connect import open_shell
-from instinct_serve.hosts.probe import probe
+from instinct_serve.hosts.images import has_image
 from instinct_serve.hosts.target import Target
+from instinct_serve.runtimes import inspect_host
 from rig import scripted
 
 
@@ -20,7 +20,7 @@ def test_the_engine_its_image_and_a_colleagues_container_are_seen(make_host, eng
     node = host.gpus.render_node(2)
     host.docker("run", "-d", "--name=theirs", "--label=team=red", "-p8000:8000", "--device", node, scripted.IMAGE, "m")
     with closing(open_shell(Target(host.alias, str(host.ssh_config), "openssh"))) as shell:
-        facts = probe(shell, host.alias)
+        facts = inspect_host(shell, host.alias)
     assert (facts.engine.command, facts.engine.kind, facts.engine.state) == (command, kind, "running")
     assert has_image(facts, scripted.IMAGE)
     (theirs,) = facts.containers

@@ -5,8 +5,7 @@ import pytest
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import GIB
 from instinct_serve.models import hub as hub_module
-from instinct_serve.models.alternatives import find_quantized, quantized_ids
-from instinct_serve.models.names import DEFAULT_MODEL
+from instinct_serve.models.names import DEFAULT_MODEL, quantized_ids
 from instinct_serve.models.sources import Unreadable, from_hub
 from instinct_serve.paths import state_home
 from models.model_configs import index_of, model_files
@@ -154,11 +153,8 @@ def test_gguf_and_adapters_get_a_clear_answer(hub):
     assert "Serve acme/base" in refusal_of("acme/lora").fix
 
 
-def test_quantized_checkpoints_come_in_order_and_only_if_they_exist(hub):
-    for model_id in ("amd/Model-MXFP4", "acme/Model-AWQ", "acme/Model-FP8"):
-        hub.add_model(model_id, model_files())
-    found = [checkpoint.model_id for checkpoint in find_quantized("acme/Model-BF16", offline=False)]
-    assert found == ["acme/Model-FP8", "acme/Model-AWQ", "amd/Model-MXFP4"]
+def test_quantized_checkpoints_are_looked_for_at_the_publisher_first():
+    assert quantized_ids("acme/Model-BF16")[::2] == ("acme/Model-FP8", "acme/Model-AWQ", "amd/Model-MXFP4")
     assert "acme/Model-FP8" not in quantized_ids("acme/Model-FP8")
     assert quantized_ids("/data/model") == ()
 

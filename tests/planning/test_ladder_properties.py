@@ -5,15 +5,14 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from instinct_serve.arguments import parse_arguments
 from instinct_serve.hardware import named_hardware
 from instinct_serve.models.fit import estimate_fit, settings_from
 from instinct_serve.models.parallel import split_problem
 from instinct_serve.planning.draft import draft_plan
-from instinct_serve.planning.ladder import climb
+from instinct_serve.planning.layout_fit import Candidate
 from instinct_serve.planning.pool import Pool
-from instinct_serve.planning.request import USER, Request
-from instinct_serve.planning.trial import Candidate
+from instinct_serve.planning.request import Request
+from instinct_serve.planning.search import climb
 from instinct_serve.recipes.images import ImageChoice
 from instinct_serve.recipes.selection import Selection
 from models.model_configs import CONFIGS, checkpoint
@@ -32,7 +31,7 @@ def cases(draw):
     goal = draw(st.sampled_from([None, "latency", "throughput"]))
     return (
         Candidate(selection, model, ImageChoice(f"{ROCM}:v0.{minor}.0", (0, minor, 0))),
-        Request(MODEL, goal=goal, arguments=parse_arguments(length, USER)),
+        Request(MODEL, goal=goal, vllm_args=length),
         Pool(hardware, gpus, gpus, nodes),
     )
 
@@ -42,15 +41,23 @@ def test_a_plans_own_arguments_fit_its_own_gpus(case):
     candidate, request, pool = case
     trial = climb(*case)
     if not trial.works:
-        assert trial.problem
+        assert trial.check.problem
         return
     plan = draft_plan(trial, request, pool)
-    engine = settings_from(plan.arguments, candidate.image.version)
+    engine = settings_from(plan.spec.arguments, candidate.image.version)
     fit = estimate_fit(candidate.checkpoint, pool.hardware.vram_gb, engine, pool.hardware.gfx)
-    assert (fit.verdict != "no", fit.context_limited, fit.max_model_len) == (True, False, plan.max_model_len)
+    assert (fit.verdict != "no", fit.context_limited, fit.max_model_len) == (
+        True,
+        False,
+        plan.explanation.max_model_len,
+    )
     assert split_problem(candidate.checkpoint, engine) is None
-    assert plan.tp * plan.pp * plan.dp == sum(len(node.gpus) for node in plan.nodes) <= pool.free * pool.nodes
-    assert set(request.arguments) <= set(plan.arguments)
+    assert (
+        plan.spec.tp * plan.spec.pp * plan.spec.dp
+        == sum(len(node.gpus) for node in plan.nodes)
+        <= pool.free * pool.nodes
+    )
+    assert set(request.arguments) <= set(plan.spec.arguments)
 
 
 @given(cases())

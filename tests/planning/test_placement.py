@@ -10,9 +10,10 @@ from instinct_serve.errors import Refusal
 from instinct_serve.hardware import named_hardware
 from instinct_serve.hosts.facts import Container, Gpu, Host, Interface
 from instinct_serve.hosts.target import Target
-from instinct_serve.planning.container import env_of
-from instinct_serve.planning.placement import Site, place, to_replace
-from instinct_serve.planning.plan import Node, Plan
+from instinct_serve.planning.container import container_of
+from instinct_serve.planning.facts import HostFacts
+from instinct_serve.planning.placement import place, to_replace
+from instinct_serve.planning.plan import Node, Placement, Plan, ServerSpec
 
 MI300X = named_hardware("mi300x")
 INDICES = st.frozensets(st.integers(0, 7), max_size=4)
@@ -33,8 +34,9 @@ def launch_of(owner, gpus, name="vllm-m", port=8000):
 
 
 def placed(*hosts, count=1, interface=None, force=False, **fields):
-    plan = Plan("acme/m", "image", MI300X, (), {}, (Node(tuple(range(count))),) * len(hosts), "vllm-m", **fields)
-    return place(plan, [Site(Target(f"host{n}"), host) for n, host in enumerate(hosts)], force, interface)
+    nodes = (Node(tuple(range(count))),) * len(hosts)
+    plan = Plan(ServerSpec("acme/m", "image"), Placement("vllm-m", MI300X, nodes, force=force, **fields))
+    return place(plan, [HostFacts(Target(f"host{n}"), host) for n, host in enumerate(hosts)], interface)
 
 
 @given(busy=INDICES, hidden=INDICES, claimed=INDICES, ports=PORTS, count=st.integers(1, 8), force=st.booleans())
@@ -48,7 +50,7 @@ def test_it_takes_only_what_is_free_and_refuses_only_when_too_little_is(busy, hi
         return
     plan = placed(host, count=count, force=force, replaces=replaces)
     assert len(free & set(plan.nodes[0].gpus)) == count
-    assert (plan.port in ports | {8000}, plan.name, replaces) == (False, "vllm-m-2", ())
+    assert (plan.placement.port in ports | {8000}, plan.name, replaces) == (False, "vllm-m-2", ())
 
 
 def test_an_aligned_block_is_preferred():
@@ -58,12 +60,12 @@ def test_an_aligned_block_is_preferred():
 def test_a_claim_holds_its_gpus_before_there_is_a_container():
     claim = launch_of("ada", [0, 1]).labels | {"instinct-serve.name": "hers"}
     plan = placed(host_with(claims=(claim,)))
-    assert (plan.nodes[0].gpus, plan.port) == ((2,), 8001)
+    assert (plan.nodes[0].gpus, plan.placement.port) == ((2,), 8001)
 
 
 def test_without_render_nodes_hips_own_numbers_choose_the_gpus():
     gpus = tuple(Gpu(n, MI300X, busy=n == 0, hip_index=3 - n) for n in range(4))
-    assert env_of(placed(host_with(gpus=gpus)), 0)["HIP_VISIBLE_DEVICES"] == "2"
+    assert container_of(placed(host_with(gpus=gpus)), 0).env["HIP_VISIBLE_DEVICES"] == "2"
     with pytest.raises(Refusal, match="render nodes cannot be read"):
         placed(host_with(gpus=tuple(replace(gpu, hip_index=None) for gpu in gpus)))
 

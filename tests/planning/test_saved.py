@@ -12,11 +12,11 @@ from cli.in_process import HARDWARE, done, refused, serve
 from instinct_serve.arguments import Argument, render
 from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
+from instinct_serve.formats.plans import plan_to_json
+from instinct_serve.formats.saved_plans import MOST_BYTES, read_plan
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.target import Target
-from instinct_serve.planning.plan import Node, Plan
-from instinct_serve.planning.plan_json import plan_to_json
-from instinct_serve.planning.saved import MOST_BYTES, read_plan
+from instinct_serve.planning.plan import Explanation, Node, Placement, Plan, ServerSpec
 from rig import scripted
 from rig.gpus import Gpus
 
@@ -41,43 +41,54 @@ def why_not(file, content):
 
 def test_format_1_opens_whole():
     assert read_plan(FORMATS / "plan-1.json") == Plan(
-        model_id=MODEL,
-        image="vllm/vllm-openai-rocm:v0.33.0",
-        hardware=Hardware("MI300X", "gfx942", 191.98),
-        arguments=(
-            Argument("--tensor-parallel-size", ("2",), "saved plan"),
-            Argument("--max-model-len", ("4K",), "user"),
-            Argument("--served-model-name", (MODEL,), "saved plan"),
+        ServerSpec(
+            model=MODEL,
+            image="vllm/vllm-openai-rocm:v0.33.0",
+            arguments=(
+                Argument("--tensor-parallel-size", ("2",), "saved plan"),
+                Argument("--max-model-len", ("4K",), "user"),
+                Argument("--served-model-name", (MODEL,), "user"),
+            ),
+            env={"VLLM_ROCM_USE_AITER": "1", "GREETING": "größe $HOME"},
+            env_origins={"VLLM_ROCM_USE_AITER": "user", "GREETING": "user"},
+            expose="10.0.0.5",
+            passed_env=("MY_SECRET",),
+            compile_cache=False,
+            hf_cache="/mnt/models",
         ),
-        env={"VLLM_ROCM_USE_AITER": "1", "GREETING": "größe $HOME"},
-        env_origins={"VLLM_ROCM_USE_AITER": "saved plan", "GREETING": "user"},
-        nodes=(Node((4, 5), Target("me@gpu-box:2222", "/home/me/ssh_config", "paramiko")),),
-        name="chat",
-        port=8100,
-        expose="10.0.0.5",
-        passed_env=("MY_SECRET",),
-        compile_cache=False,
-        hf_cache="/mnt/models",
-        pinned=frozenset({"gpus", "name", "port"}),
-        replaces=("chat",),
-        variant="fp8",
-        recipe="Acme/Chat",
-        precision="fp8",
-        precision_reason="native on gfx942",
-        weight_memory_gb=1.25,
-        bytes_read_per_token=1_200_000_000,
-        max_model_len=4096,
-        fit=SINGLE["fit"],
-        warnings=("A warning.",),
-        changes=(Change("--port", "A reason."),),
+        Placement(
+            name="chat",
+            hardware=Hardware("MI300X", "gfx942", 191.98),
+            nodes=(Node((4, 5), Target("me@gpu-box:2222", "/home/me/ssh_config", "paramiko")),),
+            port=8100,
+            pinned=frozenset({"gpus", "name", "port"}),
+            replaces=("chat",),
+        ),
+        Explanation(
+            variant="fp8",
+            recipe="Acme/Chat",
+            precision="fp8",
+            precision_reason="native on gfx942",
+            weight_memory_gb=1.25,
+            bytes_read_per_token=1_200_000_000,
+            max_model_len=4096,
+            fit=SINGLE["fit"],
+            warnings=("A warning.",),
+            changes=(Change("--port", "A reason."),),
+        ),
     )
 
 
 def test_format_1_of_a_group_opens_whole():
     plan = read_plan(FORMATS / "plan-1-group.json")
     assert plan.nodes == (Node((0, 1), Target(), interface="eth1"), Node((2, 3), Target("local"), interface="eth1"))
-    assert render(plan.arguments) == ["--pipeline-parallel-size", "2", "--data-parallel-size", "2"]
-    assert (plan.model_id, plan.master_port, plan.max_model_len, plan.fit) == ("/models/chat", 29502, None, None)
+    assert render(plan.spec.arguments) == ["--pipeline-parallel-size", "2", "--data-parallel-size", "2"]
+    assert (plan.spec.model, plan.placement.master_port, plan.explanation.max_model_len, plan.explanation.fit) == (
+        "/models/chat",
+        29502,
+        None,
+        None,
+    )
 
 
 @pytest.mark.parametrize(

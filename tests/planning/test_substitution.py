@@ -2,6 +2,7 @@
 
 import pytest
 
+from instinct_serve.models import hub as hub_client
 from planning.ladder_support import AWQ, FP8, MXFP4, NATIVE, Shelf, layout_of, plan, refusal, value, warned, why
 from recipes.support import MODEL, recipe
 
@@ -106,3 +107,14 @@ def test_a_copy_does_not_inherit_the_recipes_quantization(shelf):
     planned = plan(gpus=1)
     assert (planned["model_id"], value(planned, "--seed")) == (f"{MODEL}-AWQ", "7")
     assert (value(planned, "--quantization"), bool(why(planned, "--quantization"))) == (None, True)
+
+
+def test_a_checkpoint_that_could_not_be_looked_up_is_not_said_to_be_absent(shelf, hub, monkeypatch):
+    monkeypatch.setattr(hub_client, "RETRY_SECONDS", 0)
+    shelf.checkpoint(300)
+    shelf.checkpoint(100, f"{MODEL}-FP8", **FP8)
+    hub.fail_with(429, times=2, path=f"{MODEL}-FP8")
+    result = plan(gpus=1)
+    assert "not all could be looked up" in refusal(result, "does_not_fit")
+    assert result["tried"][-1:] == [{"model_id": f"{MODEL}-FP8", "why": "it is not known whether it exists"}]
+    assert plan(gpus=1)["model_id"] == f"{MODEL}-FP8"

@@ -7,25 +7,25 @@ import pytest
 from instinct_serve.arguments import parse_arguments
 from instinct_serve.cli.text import print_result
 from instinct_serve.hardware import named_hardware
-from instinct_serve.planning.plan import Plan
+from instinct_serve.planning.plan import Explanation, Placement, Plan, ServerSpec
 from instinct_serve.serving.bench import single_stream
 
 MI300X = named_hardware("mi300x")  # 5.3 TB a second
-PLAN = Plan("acme/m", "image", MI300X, (), {}, bytes_read_per_token=53 * 10**9)
+PLAN = Plan(ServerSpec("acme/m", "image"), Placement("m", MI300X, ()), Explanation(bytes_read_per_token=53 * 10**9))
 
 
 @pytest.mark.parametrize(
-    ("changes", "limit"),
+    ("plan", "limit"),
     [
-        ({}, 100),
-        ({"arguments": parse_arguments(["-tp", "4", "-pp", "2"], "user")}, 400),
-        ({"hardware": replace(MI300X, vram_gb=MI300X.vram_gb / 8)}, 12.5),
-        ({"bytes_read_per_token": None}, None),
+        (PLAN, 100),
+        (PLAN.with_spec(arguments=parse_arguments(["-tp", "4", "-pp", "2"], "user")), 400),
+        (PLAN.with_placement(hardware=replace(MI300X, vram_gb=MI300X.vram_gb / 8)), 12.5),
+        (PLAN.with_explanation(bytes_read_per_token=None), None),
     ],
     ids=["one GPU", "stages take turns", "a partition", "unread checkpoint"],
 )
-def test_the_limit(changes, limit):
-    speed = single_stream(replace(PLAN, **changes), time_per_token_ms=100)
+def test_the_limit(plan, limit):
+    speed = single_stream(plan, time_per_token_ms=100)
     assert speed["single_stream_tokens_per_s"] == 10
     assert speed["bandwidth_limit_tokens_per_s"] == (limit and pytest.approx(limit, rel=0.01))
 

@@ -182,3 +182,22 @@ def test_a_server_that_took_the_port_meanwhile_does_not_answer_for_the_group(pai
     registry.relay.throttle.rate = None
     up = serve("wait", NAME)
     assert (up["served_model_name"], up["port"]) == (MODEL, 8001)
+
+
+def test_looking_at_a_group_that_has_lost_a_rank_stops_nothing(pair):
+    ended(start_up(pair))
+    pair[1].docker("kill", NAME)
+    assert serve("bench", NAME, code=1)["error"]["code"] == "not_ready"
+    assert serve("status", *pair.flags())["endpoints"][0]["state"] == "failed"
+    status = serve("status", NAME, code=1)
+    assert (status["failed_host"], inspected(pair[0])["State"]["Running"]) == ("node1", True)
+    serve(*shlex.split(status["next"])[2:], code=1)
+    assert nothing_left(pair)
+
+
+def test_replace_ends_a_launch_that_still_prepares_on_the_second_host(pair, registry):
+    pair[1].reach(registry.url)
+    registry.relay.throttle.rate = 10_000
+    User(pair[1], "openssh").up("--timeout", "0", image=registry.add_image(), code=75)
+    assert ended(start_up(pair, "--replace"))["state"] == "ready"
+    assert [leftovers(host) for host in pair] == [[NAME], [NAME]]

@@ -170,9 +170,9 @@ def test_odd_values_arrive_intact(gpu_host, via):
     assert config["Cmd"][start : start + len(expected)] == expected
 
 
-def test_a_host_without_curl_is_asked_through_the_container(me):
-    me.host.hide("curl")
-    assert me.up("--expose")["answer"]["verdict"] == "right"
+def test_a_host_without_curl_or_python_is_asked_through_the_container(remote):
+    remote.host.hide("curl", "python3")
+    assert remote.up("--expose")["answer"]["verdict"] == "right"
 
 
 def test_the_compile_cache_outlives_a_launch_and_lies_apart_from_the_weights(me):
@@ -225,3 +225,41 @@ def test_the_plan_warns_when_a_folders_links_widen_its_mount(me):
     (snapshot,) = me.host.hub_cache().glob("*/snapshots/*")
     warnings = me.run("plan", snapshot, "--image", scripted.IMAGE)["warnings"]
     assert any(note.endswith(f"can read all of {snapshot.parents[1]}.") for note in warnings)
+
+
+def test_a_corrupt_record_is_named_and_the_labels_stand_in(remote):
+    remote.up()
+    (path,) = record_files()
+    path.write_text(path.read_text().replace('"port": 8000', '"port": []'))
+    for words in (["status", NAME], ["wait", NAME], ["status"]):
+        result = remote.run(*words)
+        assert str(path) in result["warnings"][0] and result.get("endpoints", [result])[0]["state"] == "ready"
+    assert str(path) in cli.run_script("serve", "status", NAME).json["error"]["fix"]
+    remote.run("stop", NAME)
+    assert leftovers(remote.host) == []
+
+
+def test_a_record_that_is_spoilt_during_the_wait_does_not_end_it(me):
+    up = me.start_up(rules=[held_at("loading")])
+    await_hold(me.host)
+    record_files()[0].write_text("{")
+    release(me.host)
+    assert ended(up)["state"] == "ready"
+
+
+def test_another_cache_is_another_launch(me):
+    other = me.host.home() / "other"
+    scripted.cache_checkpoint(other, MODEL)
+    me.up()
+    assert me.up("--hf-cache", me.host.hub_cache())["reused"] is True
+    second = me.up("--hf-cache", other)
+    assert str(other) in [mount["Source"] for mount in inspected(me.host, second["name"])["Mounts"]]
+    assert me.up("--hf-cache", other) | {"changes": second["changes"]} == second | {"reused": True}
+    assert "reused" not in me.up("--no-compile-cache")
+
+
+def test_a_port_that_is_not_published_is_not_ready(me):
+    drop = 'for word; do shift; set -- "$@" "$(printf %s "$word" | sed s/:8000:8000/:8999:8000/)"; done'
+    me.host.add_program("docker", f'#!/bin/sh\n[ "$1" != run ] || {drop}\nexec /run/original/usr/bin/docker "$@"\n')
+    assert me.up("--timeout", "5", code=75)["state"] == "starting"
+    assert me.host.run(["curl", "-f", "127.0.0.1:8999/health"]).code == 0

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shlex
 
 import pytest
 import requests
 
+from instinct_serve import Client, Request
 from recipes.support import recipe, write_checkout
 from rig import cli, cpu_vllm
 from serving.support import User, changed, ended, leftovers, pasted, up_words
@@ -47,9 +49,10 @@ def test_over_openssh_it_answers_is_reused_and_can_be_measured(vllm_host):
     assert leftovers(vllm_host) == []
 
 
-def test_over_paramiko_and_exposed_no_route_but_health_answers_without_the_key(vllm_host):
-    user = User(vllm_host, "paramiko")
-    up = user.up("--expose", *EAGER, **REAL)
+def test_from_python_over_paramiko_and_exposed_no_route_but_health_answers_without_the_key(vllm_host):
+    with Client([vllm_host.alias], vllm_host.ssh_config, "paramiko") as client:
+        plan = client.plan(Request(**REAL, expose=True, vllm_args=EAGER[1:]))
+        up = client.up(plan).wait().to_dict()
     assert answers_a_chat_request(up, None)
 
     outside = vllm_host.url(up["port"], vllm_host.address)
@@ -91,4 +94,6 @@ def test_three_hosts_serve_one_model_and_the_loss_of_one_ends_all(vllm_cluster):
     failed = ended(cli.start_script("serve", "status", NAME), code=1)
     assert (failed["state"], failed["failed_host"]) == ("failed", "node2")
     assert "137" in failed["error"]["message"]
+    assert all(NAME in leftovers(host) for host in vllm_cluster)
+    assert ended(cli.start_script("serve", *shlex.split(failed["next"])[2:]), code=1)["failed_host"] == "node2"
     assert [leftovers(host) for host in vllm_cluster] == [[], [], []]

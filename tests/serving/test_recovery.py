@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from instinct_serve.planning.connections import Connections
-from instinct_serve.serving import follow, records
+from instinct_serve import Client
+from instinct_serve.serving import follow
 from rig import scripted
 from rig.host import wait_until
 from serving.support import (
@@ -258,9 +258,8 @@ def test_a_first_request_during_which_the_log_moves_is_no_stall(remote, monkeypa
     remote.run("wait", NAME, "--timeout", "0", code=75)
     release(remote.host)
     wait_until(lambda: remote.host.run(["curl", "-f", "127.0.0.1:8000/health"]).code == 0, "the server")
-    with Connections() as connections:
+    with Client() as client:
         monkeypatch.setattr(follow, "stall_seconds", lambda *_: 1)
-        launch = records.named(NAME)[0]
         # The server logs a line as it takes the request, and then outlasts the time allowed for a stall.
-        standing = follow.Follower(launch, connections).follow(0)
-    assert (standing.launch.state, standing.steps[0].phase) == ("starting", "warming up")
+        status = client.get(NAME).wait(0)
+    assert (status.state, status.steps[0].phase) == ("starting", "warming up")

@@ -1,12 +1,16 @@
 """Who gets in, and where the token and the key may show."""
 
+import json
 import stat
 
 import pytest
 import requests
 
+from instinct_serve.serving.checks import check
+from instinct_serve.serving.http import Reply, Server
 from rig import cli, scripted
 from serving.support import MODEL, NAME, User, inspected, pasted, record_files, variables
+from serving.test_machine import launch_of
 
 TOKEN = "hf_" + "sEcReT" * 6
 
@@ -98,3 +102,13 @@ def test_a_token_file_with_only_a_newline_is_no_token(me):
     assert "hf_token" in [warning["check"] for warning in me.host.run_script("validate").json["warnings"]]
     me.up()
     assert "HF_TOKEN" not in variables(me.host)
+
+
+@pytest.mark.parametrize("status", [200, 400, 404, 500])
+def test_only_the_guards_401_shows_that_the_key_is_needed(status):
+    class Unguarded(Server):
+        def ask(self, path, body=None, timeout=0, patience=0):
+            answer = {"choices": [{"message": {"content": "Paris."}, "finish_reason": "stop"}]}
+            return Reply(200 if self.key else status, json.dumps(answer))
+
+    assert check(Unguarded(None, launch_of().plan, "container", "key"), 10).cause == "unguarded"

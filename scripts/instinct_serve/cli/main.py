@@ -9,8 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from instinct_serve import progress
-from instinct_serve.cli import invocation
+from instinct_serve import invocation, progress
 from instinct_serve.cli.parser import COMMANDS, Parser, check_words, overview, split_off_format
 from instinct_serve.errors import Refusal, exit_code
 

@@ -7,14 +7,13 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from instinct_serve import __version__
-from instinct_serve.cli import invocation
+from instinct_serve import __version__, invocation
 from instinct_serve.errors import Refusal
 from instinct_serve.user_text import fault_in
 
 
 class Command(NamedTuple):
-    """`module` lies in cli/commands and has EXAMPLES, add_arguments and run. Its tables lie in cli/views."""
+    """`module` lies in cli/commands and has EXAMPLES, add_arguments, run, and show for its tables."""
 
     module: str
     summary: str

@@ -86,7 +86,7 @@ def page(stderr: bool = False) -> Page:
 
 
 def print_result(result: dict[str, Any], view: str | None) -> None:
-    """Draw what is known with cli/views/VIEW.py, then the error and the next command.
+    """Draw what is known with the command's `show`, then the error and the next command.
 
     A file that was asked for on stdout (`content`) has stdout to itself.
     """
@@ -95,7 +95,7 @@ def print_result(result: dict[str, Any], view: str | None) -> None:
     known = {key: value for key, value in result.items() if key not in ("error", "next", "content")}
     if known and view:
         try:
-            importlib.import_module(f"instinct_serve.cli.views.{view}").show(paper, result)
+            importlib.import_module(f"instinct_serve.cli.commands.{view}").show(paper, result)
         except Exception:
             # The command has had its effect, so its result must not be lost to a fault in drawing it.
             if os.environ.get("INSTINCT_DEBUG"):

@@ -1,17 +1,13 @@
 """Decide from a host's facts whether it can serve. Only what is certain to stop a launch is an error."""
 
-import re
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.hosts import gpu_checks
-from instinct_serve.hosts.engine import short_name
 from instinct_serve.hosts.facts import Host
 from instinct_serve.hosts.findings import Finding, Needs, Report
-
-__all__ = ["Finding", "Needs", "Report", "gpu_refusal", "has_image", "other_build", "validate"]
+from instinct_serve.hosts.images import has_image
 
 _NO_TRANSLATION = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=off", "intel_iommu=off"}
 
@@ -19,7 +15,7 @@ _NO_TRANSLATION = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=of
 def validate(host: Host, needs: Needs) -> Report:
     findings = [
         *_gpus(host, needs),
-        *_engine(host),
+        *host.engine.findings,
         *_image_space(host, needs),
         *_cache(host, needs),
         *_cache_space(host, needs),
@@ -35,29 +31,9 @@ def gpu_refusal(host: Host) -> Refusal | None:
     return Refusal(finding.code, finding.message, finding.fix) if finding else None
 
 
-def has_image(host: Host, image: str) -> bool:
-    return _listed_as(host, image) is not None
-
-
-def other_build(hosts: Sequence[Host], image: str) -> Finding | None:
-    """Where a tag means different images on hosts that must run the same one."""
-    held = [(host, build) for host in hosts if (build := host.image_builds.get(_listed_as(host, image) or ""))]
-    for host, build in held[1:]:
-        if not build & held[0][1]:
-            message = f"{image} is one build on {held[0][0].label} and another on {host.label}."
-            fix = f"Run `docker pull {image}` on each, or give --image a digest."
-            return Finding("same_image", message, fix, "wrong_image", blocks=True)
-    return None
-
-
-def _listed_as(host: Host, image: str) -> str | None:
-    name, _, digest = short_name(image).partition("@")
-    tagged = re.fullmatch(r"(.+):([^:/]+)", name)
-    repository, tag = (tagged[1], tagged[2]) if tagged else (name, "latest")
-    reference = f"{repository}@{digest}" if digest else f"{repository}:{tag}"
-    # Podman files what was built or loaded here under localhost/.
-    spellings = (reference, f"localhost/{reference}") if host.engine.kind == "podman" else (reference,)
-    return next((spelling for spelling in spellings if spelling in host.images), None)
+def refuse_without_gpus(*hosts: Host) -> None:
+    if refusal := next(filter(None, map(gpu_refusal, hosts)), None):
+        raise refusal
 
 
 def _gpus(host: Host, needs: Needs) -> Iterator[Finding]:
@@ -70,25 +46,6 @@ def _gpus(host: Host, needs: Needs) -> Iterator[Finding]:
     yield from gpu_checks.visibility(host)
     yield from gpu_checks.products(host)
     yield from gpu_checks.occupancy(host)
-
-
-def _engine(host: Host) -> Iterator[Finding]:
-    engine = host.engine
-    name = engine.kind.capitalize()
-    if engine.state == "running":
-        return
-    if engine.state == "absent":
-        message = f"Neither Docker nor Podman is installed on {host.label}."
-        fix = "Install Docker Engine: https://docs.docker.com/engine/install/"
-    elif engine.kind == "podman":
-        message, fix = f"Podman does not work for {host.user}: {engine.detail}", "See what is wrong with: podman info"
-    elif engine.state == "forbidden":
-        message = f"{host.user} is not permitted to use {name}: {engine.detail}"
-        fix = f"Run this, then log in again: sudo usermod -aG docker {shlex.quote(host.user)}"
-    else:
-        message = f"{name} is installed but not running: {engine.detail}"
-        fix = "Start it: sudo systemctl start docker. If it is running, check DOCKER_HOST and: docker context ls"
-    yield Finding("docker", message, fix, "docker_unavailable", True)
 
 
 def _image_sizes(host: Host, needs: Needs) -> tuple[float, float]:

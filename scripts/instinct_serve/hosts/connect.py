@@ -64,3 +64,20 @@ def _dial(target: Target) -> Transport:
 
 def _no_local_shell(said: str) -> Refusal:
     return Refusal("host_unreachable", f"/bin/sh did not answer: {said.strip()[-200:]}", "Check that /bin/sh runs.")
+
+
+class Connections:
+    """One shell for each host, opened at its first use."""
+
+    def __init__(self) -> None:
+        self._shells: dict[Target, Shell] = {}
+
+    def to(self, target: Target | None) -> Shell:
+        target = target or Target()
+        if target not in self._shells:
+            self._shells[target] = open_shell(target)
+        return self._shells[target]
+
+    def close(self) -> None:
+        for shell in self._shells.values():
+            shell.close()

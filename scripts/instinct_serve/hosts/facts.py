@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from instinct_serve.hardware import Hardware
+from instinct_serve.hosts.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -24,15 +25,16 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Engine:
-    """Docker, or Podman where it stands in."""
+    """What runs containers there. Only `runtimes` reads more into `command` and `kind` than a name."""
 
     command: str = "docker"  # what to run
-    kind: str = "docker"  # what answers: docker or podman
+    kind: str = "docker"  # what answers
     state: str = "running"  # running, absent, stopped or forbidden
     version: str = ""
     rootless: bool = False
     detail: str = ""  # the engine's own words when it is not running
     runtime: str = ""  # runc, crun, ...
+    findings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Container:
     ports: tuple[int, ...] = ()  # published on the host
     status: str = ""  # the engine's word: created, running, exited, ...
     render_nodes: tuple[str, ...] = ()  # of a running container that is not ours and was given only some GPUs
+    mounts: Mapping[str, str] = field(default_factory=dict)  # each target's source
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Host:
     gpus: tuple[Gpu, ...] = ()
     rocm_version: str | None = None
     engine: Engine = field(default_factory=Engine)
-    images: tuple[str, ...] = ()  # repository:tag and repository@digest, without docker.io/
+    images: tuple[str, ...] = ()  # repository:tag and repository@digest, by their short names
     image_builds: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the short hashes of each repository:tag
     containers: tuple[Container, ...] = ()
     # Labels of the volumes that hold a place for a launch with no container yet, while its process lives.

@@ -73,16 +73,9 @@ def _access(host: Host, files: Sequence[DeviceFile]) -> Iterator[Finding]:
         elif engine.rootless:
             effect, blocks = f"A rootless {engine.kind} container has no more rights.", True
         else:
-            effect, blocks = "A container started by a Docker that runs as root can, so serving still works.", False
+            effect, blocks = "A container started by an engine that runs as root can, so serving still works.", False
         message = f"{host.user} may not open {closed[0].path}. {effect}"
         yield Finding("device_access", message, _join_groups(host, closed), "device_permission", blocks)
-    elif engine.rootless and engine.runtime != "crun" and not all(file.open_to_all for file in files):
-        message = f"Rootless {engine.kind} with {engine.runtime or 'this runtime'} drops the groups that open the GPUs."
-        fix = "Use Podman with the crun runtime, or a Docker engine that runs as root."
-        yield Finding("device_access", message, fix, "device_permission")
-    if host.selinux_blocks_devices and engine.kind == "podman":
-        fix = "sudo setsebool -P container_use_devices true"
-        yield Finding("selinux", "SELinux keeps containers from using devices.", fix, "device_permission")
 
 
 def _join_groups(host: Host, files: Sequence[DeviceFile]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from instinct_serve.errors import Refusal
 from instinct_serve.files import source
-from instinct_serve.hosts import amd_smi, engine, gpus, kfd, visibility
+from instinct_serve.hosts import amd_smi, gpus, kfd, visibility
 from instinct_serve.hosts.device import Device
 from instinct_serve.hosts.facts import DeviceFile, Driver, Host, Interface
 from instinct_serve.hosts.readout import Part, split_parts
@@ -18,14 +18,14 @@ _RUN = 'PROBE=$(cat); export PROBE MARK="$1" SECONDS_EACH="$2" CHOSEN_CACHE="$3"
 _NOT_A_NETWORK = re.compile(r"lo$|docker|br-[0-9a-f]{12}|veth|podman|cni|virbr|lx[cd]br|flannel|cali|cilium|kube-")
 
 
-def probe(shell: Shell, label: str, hf_cache: str | None = None, model: str = "") -> Host:
-    """One round trip, which changes nothing. `hf_cache` is --hf-cache, a path on the host."""
+def probe(shell: Shell, label: str, runtime_script: str, hf_cache: str | None, model: str) -> dict[str, Part]:
+    """One round trip, which changes nothing. `hf_cache` is --hf-cache, and `model` the Hub id that was asked for."""
     if hf_cache and re.search(r"[\x00-\x1f]", hf_cache):
         raise Refusal("usage", f"--hf-cache {hf_cache!r} holds a control character.", fix="Give the folder's path.")
     mark = os.urandom(12).hex()
     result = shell.run(
         ["sh", "-c", _RUN, "probe", mark, str(SECONDS_FOR_EACH_PART), hf_cache or "", model],
-        stdin=source("paths.sh", "hosts/probe.sh"),
+        stdin=source("paths.sh", "hosts/probe.sh", runtime_script),
         timeout=SECONDS_FOR_EACH_PART + 10,
     )
     parts = split_parts(result.stdout, mark)
@@ -37,14 +37,14 @@ def probe(shell: Shell, label: str, hf_cache: str | None = None, model: str = ""
             f"The look at {label} did not finish ({detail}), so nothing is known of it.",
             fix="Try again. If it stays so, look for a hung GPU or network filesystem there: sudo dmesg | tail",
         )
-    return read_host(parts, label, bool(hf_cache))
+    return parts
 
 
 def read_host(parts: Mapping[str, Part], label: str, cache_chosen: bool = False) -> Host:
     def part(name: str) -> Part:
         return parts.get(name, Part())
 
-    account, system, cache, listing = part("account"), part("system"), part("cache"), part("containers")
+    account, system, cache = part("account"), part("system"), part("cache")
     files = kfd.parse_files(part("sysfs").text)
     in_kfd = kfd.kfd_devices(files, processes_listed=bool(system.value("kfd_processes")))
     in_smi = amd_smi.smi_devices(*(part(f"smi_{name}").text for name in ("static", "metric", "process", "list")))
@@ -65,12 +65,6 @@ def read_host(parts: Mapping[str, Part], label: str, cache_chosen: bool = False)
         device_files=device_files,
         device_groups=_device_groups(system, device_files),
         visibility=variables,
-        engine=engine.parse_engine(system.value("engine") or "", part("engine"), listing, part("images")),
-        images=engine.parse_images(part("images")),
-        image_builds=engine.parse_builds(part("images")),
-        image_disk=part("engine").disk(),
-        containers=engine.parse_containers(listing, {gpu.render_node for gpu in found if gpu.render_node}),
-        claims=engine.parse_claims(listing),
         listening_ports=frozenset(int(port, 16) for port in system.values("listening")),
         hub_cache=posixpath.normpath(path) if (path := cache.value("hub_cache")) else "",
         hub_cache_state=cache.value("state") or "stuck",

@@ -1,20 +1,14 @@
 # Everything that is read from a host, in one go. POSIX sh; changes nothing.
-# probe.py sets PROBE to paths.sh and this text, and also MARK, CHOSEN_CACHE and MODEL, then calls `everything`.
+# probe.py sets PROBE to paths.sh, this text and the runtime's, then calls `everything`.
 
 KFD=/sys/class/kfd/kfd
 
 everything() {
   export LC_ALL=C PATH="$PATH:/usr/sbin:/sbin:${ROCM_PATH:-/opt/rocm}/bin"
-  export GOGC=off # the engine's client lives for milliseconds
   LIMIT=
   timeout -k 1 9 true 2>/dev/null && LIMIT="timeout -k 1 $SECONDS_EACH"
-  ENGINE=
-  for candidate in podman docker; do
-    command -v $candidate >/dev/null && ENGINE=$candidate
-  done
-  export ENGINE
-  parts="account system sysfs cache"
-  [ "$ENGINE" ] && parts="engine containers images $parts"
+  runtime_parts
+  parts="$parts account system sysfs cache"
   if command -v amd-smi >/dev/null; then
     parts="smi_static smi_version smi_metric $parts"
     [ -d $KFD/proc ] || parts="smi_process $parts"
@@ -77,7 +71,6 @@ read_account() {
 }
 
 read_system() {
-  say engine "$ENGINE"
   for file in /dev/kfd /dev/dri/renderD*; do
     [ -r "$file" ] && [ -w "$file" ] && say usable "$file"
   done
@@ -135,57 +128,3 @@ read_smi_version() { amd-smi version --json || amd-smi version; }
 read_smi_metric() { amd-smi metric --mem-usage --json; }
 read_smi_process() { amd-smi process --json; }
 read_smi_list() { amd-smi list -e --json; }
-
-read_engine() {
-  info=$($ENGINE info --format '{{json .}}')
-  code=$?
-  printf '%s\n' "$info"
-  case $info in
-    *'"DockerRootDir":'*) store=${info#*'"DockerRootDir":'} ;;
-    *'"graphRoot":'*) store=${info#*'"graphRoot":'} ;;
-    *) return $code ;;
-  esac
-  store=${store#*'"'}
-  store=${store%%'"'*}
-  [ "$store" ] || return $code
-  # With the containerd image store, the system's Docker keeps images in containerd's own folder.
-  case $info in
-    *name=rootless*) ;;
-    *io.containerd.snapshotter*) [ -d "$store/containerd" ] || store=/var/lib/containerd ;;
-  esac
-  disk "$store"
-  return $code
-}
-
-read_images() { $ENGINE images --digests --format 'image {{.Repository}} {{.Tag}} {{.Digest}} {{.ID}}'; }
-
-# Claims come first: one is removed only after its container exists, so a launch is always seen as one or the other.
-read_containers() {
-  first_line boot /proc/sys/kernel/random/boot_id
-  volumes=$($ENGINE volume ls -q --filter label=instinct-serve.claim) || return
-  if [ "$volumes" ]; then
-    $ENGINE volume inspect --format 'claim {{json (index .Labels "instinct-serve.pid")}} {{json .Labels}}' $volumes 2>&1 |
-      while read -r word pid labels; do
-        if [ "$word" != claim ]; then
-          say "$word" "$pid $labels"
-        elif pid=${pid#?} && alive "${pid%?}"; then
-          say claim "$labels"
-        fi
-      done
-  fi
-  ids=$($ENGINE ps -aq --no-trunc) || return
-  [ "$ids" ] || return 0
-  fields='{{json .ID}},{{json .Name}},{{json .State.Status}},{{json .Config.Labels}}'
-  fields=$fields',{{json .HostConfig.PortBindings}},{{json .NetworkSettings.Ports}},{{json .HostConfig.Devices}}'
-  $ENGINE container inspect --format "container [$fields]" $ids
-}
-
-alive() {
-  case $1 in '' | 0* | *[!0-9]*) return 1 ;; esac
-  if { read -r stat <"/proc/$1/stat"; } 2>/dev/null; then
-    case ${stat##*) } in Z* | X*) return 1 ;; *) return 0 ;; esac
-  fi
-  # With hidepid, another user's process shows only in that it may not be signalled.
-  answer=$(kill -0 "$1" 2>&1) && return 0
-  case $answer in *ermitted*) return 0 ;; *) return 1 ;; esac
-}

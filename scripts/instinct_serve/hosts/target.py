@@ -1,8 +1,9 @@
 """Which machine to use, and how to reach it."""
 
 import ipaddress
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from instinct_serve.errors import Refusal
@@ -37,7 +38,6 @@ class Target:
         return self.host or "this machine"
 
     def flags(self) -> list[str]:
-        """The flags that name this target on our own command line."""
         if self.host is None:
             return []
         config = ["--ssh-config", self.ssh_config] if self.ssh_config else []
@@ -53,6 +53,20 @@ class Target:
             *(["-p", str(address.port)] if address.port else []),
             f"{address.user}@{address.name}" if address.user else address.name,
         ]
+
+
+def targets_of(hosts: Sequence[str], ssh_config: str | None, backend: str | None) -> tuple[Target, ...]:
+    """The hosts that are named, else ROCM_SSH_HOST's, in order; this machine if there are none."""
+    given = hosts or filter(None, [os.environ.get("ROCM_SSH_HOST", "").strip()])
+    names = [normalise_host(text, os.environ) for value in given for text in value.split(",")]
+    if backend not in (None, *BACKENDS):
+        raise Refusal("usage", f"{backend!r} is not an SSH backend.", fix=f"Use {' or '.join(BACKENDS)}.")
+    return tuple(Target(name, ssh_config, backend) for name in names) or (Target(),)
+
+
+def host_flags(targets: Sequence[Target]) -> list[str]:
+    """The flags that name these hosts on our own command line."""
+    return [word for target in targets[:-1] for word in target.flags()[:2]] + targets[-1].flags()
 
 
 def normalise_host(text: str, environment: Mapping[str, str]) -> str:

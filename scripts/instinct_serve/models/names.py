@@ -14,6 +14,9 @@ _NOT_MODELS = ("datasets", "spaces", "collections", "papers", "blog", "docs")
 # Spaces, quotes and the invisible characters that come along when a name is copied from a page.
 _WRAPPING = " \t\r\n\u00a0\u200b\ufeff\"'`<>\u2018\u2019\u201c\u201d"
 _FIX = f"Give a Hub id such as {DEFAULT_MODEL}, its URL, or a folder that starts with /, ./ or ~."
+_PUBLISHERS_SUFFIXES = ("FP8", "GPTQ-Int4", "AWQ")
+_AMD_SUFFIXES = ("FP8-KV", "MXFP4")
+_PRECISION_SUFFIX = re.compile(r"-(BF16|FP16|FP8(-KV|-dynamic)?|GPTQ-Int[48]|AWQ|(MX|NV)FP4)$", re.IGNORECASE)
 
 
 def is_folder(model: str) -> bool:
@@ -39,6 +42,17 @@ def normalize_model(text: str) -> str:
     if not is_hub_id(model_id):
         raise Refusal("model_not_found", f"{model_id!r} is not a Hub id of the form publisher/name.", _FIX)
     return model_id
+
+
+def quantized_ids(model_id: str) -> tuple[str, ...]:
+    """Ids under which quantized copies are usually published: the same publisher's first, then AMD's."""
+    if not is_hub_id(model_id):
+        return ()
+    publisher, _, name = model_id.partition("/")
+    base = _PRECISION_SUFFIX.sub("", name)
+    own = [f"{publisher}/{base}-{suffix}" for suffix in _PUBLISHERS_SUFFIXES]
+    amd = [f"amd/{base.removeprefix('Meta-')}-{suffix}" for suffix in _AMD_SUFFIXES]
+    return tuple(found for found in (*own, *amd) if found.lower() != model_id.lower() and is_hub_id(found))
 
 
 def _from_url(model: str) -> str:

@@ -1,1 +1,1 @@
-"""Turn facts into a Plan, and a Plan into Docker, Compose or Kubernetes terms."""
+"""Pure decisions: from a request and the facts to a Plan, and to the container of each of its ranks."""

@@ -1,15 +1,14 @@
-"""One rank's container, in terms that Docker, Compose and Kubernetes share."""
+"""One rank's container, in terms that every runtime and export shares."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from instinct_serve.arguments import Argument, Arguments, render
-from instinct_serve.errors import Refusal
-from instinct_serve.files import bundled
+from instinct_serve.files import source
 from instinct_serve.models.names import is_folder
-from instinct_serve.planning.plan import Node, Plan
+from instinct_serve.planning.plan import API_KEY, LOOPBACK, Plan
+from instinct_serve.planning.reservations import LABEL_FORMAT, PREFIX
 
 INNER_PORT = 8000
 INNER_HUB_CACHE = "/root/.cache/huggingface/hub"
@@ -17,96 +16,126 @@ INNER_COMPILE_CACHE = "/root/.cache/vllm"
 GUARD_FOLDER = "/opt/instinct-serve"
 GUARD_FILE = "instinct_guard.py"
 GUARD = Argument("--middleware", ("instinct_guard.RequireKey",), "--expose")
-API_KEY = "VLLM_API_KEY"
 
 
 @dataclass(frozen=True)
 class Mount:
-    source: str  # a folder, which starts with ~ when the host is not known, or a volume's name
+    role: str  # hub, compile, model or guard
+    source: str  # a folder, which starts with ~ when the host is not known; for `compile`, a volume's name
     target: str
     read_only: bool = False
 
 
 @dataclass(frozen=True)
-class Container:
+class ContainerSpec:
+    name: str
+    image: str
     command: tuple[str, ...]  # after the entrypoint `vllm`
     env: Mapping[str, str]
-    secret_env: tuple[str, ...]
+    secret_names: tuple[str, ...]
     devices: tuple[str, ...]
     mounts: tuple[Mount, ...]
-    flags: tuple[str, ...]  # data/gpu_overrides.json's Docker flags, less devices and groups
+    published: tuple[str, int] | None  # the host's address and port for INNER_PORT; None shares the host's network
+    labels: Mapping[str, str]
+    locks_memory: bool = False  # as RDMA does
+
+    def mount(self, role: str) -> Mount | None:
+        return next((mount for mount in self.mounts if mount.role == role), None)
 
 
-def container_of(plan: Plan, rank: int) -> Container:
-    node = plan.nodes[rank]
-    flags = [flag for flag in bundled("gpu_overrides")["docker_flags"] if not flag.startswith(("--device", "--group"))]
-    return Container(
-        command=("serve", plan.model_id, *render(arguments_of(plan, rank))),
-        env=env_of(plan, rank),
-        secret_env=secret_names(plan, rank),
+def container_of(plan: Plan, rank: int, rendezvous: Arguments | None = None) -> ContainerSpec:
+    """`rendezvous` tells the ranks how to meet, where a scheduler chooses their places."""
+    spec, node, is_guarded = plan.spec, plan.nodes[rank], plan.spec.has_key and rank == 0
+    passed = [name for name in spec.passed_env if name != API_KEY]
+    return ContainerSpec(
+        name=plan.name,
+        image=spec.image,
+        command=("serve", spec.model, *render(arguments_of(plan, rank, rendezvous))),
+        env=_env(plan, rank, is_guarded),
+        secret_names=tuple(dict.fromkeys(["HF_TOKEN", *passed, *[API_KEY] * is_guarded])),
         devices=("/dev/kfd", *(node.render_nodes or ["/dev/dri"]), *node.rdma_devices),
-        mounts=_mounts(plan, node),
-        flags=(*flags, *(["--cap-add=IPC_LOCK", "--ulimit=memlock=-1:-1"] if node.rdma_devices else [])),
+        mounts=_mounts(plan, rank, is_guarded),
+        published=None if plan.is_group else (spec.address, plan.placement.port),
+        labels=_labels(plan, rank),
+        locks_memory=bool(node.rdma_devices),
     )
 
 
-def is_guarded(plan: Plan, rank: int) -> bool:
-    return plan.has_key and rank == 0
-
-
-def secret_names(plan: Plan, rank: int) -> tuple[str, ...]:
-    key = [API_KEY] if is_guarded(plan, rank) else []
-    return tuple(dict.fromkeys(["HF_TOKEN", *(name for name in plan.passed_env if name != API_KEY), *key]))
-
-
-def arguments_of(plan: Plan, rank: int) -> Arguments:
+def arguments_of(plan: Plan, rank: int, rendezvous: Arguments | None = None) -> Arguments:
     """The plan's arguments, then those that follow from the rank's place."""
-    placed: dict[str, object] = {}
-    if plan.is_group:
-        placed = {"--nnodes": len(plan.nodes), "--node-rank": rank}
-        placed |= {"--master-addr": plan.nodes[0].address or "HEAD_ADDRESS", "--master-port": plan.master_port}
-        placed |= {"--headless": None} if rank else {"--host": plan.address, "--port": plan.port}
-    extra = (Argument(flag, () if value is None else (str(value),), "nodes") for flag, value in placed.items())
-    return (*plan.arguments, *extra, *([GUARD] if is_guarded(plan, rank) else []))
+    if rendezvous is None:
+        place = plan.placement
+        placed: dict[str, object] = {"--nnodes": len(plan.nodes), "--node-rank": rank}
+        placed |= {"--master-addr": plan.nodes[0].address or "HEAD_ADDRESS", "--master-port": place.master_port}
+        placed |= {"--headless": None} if rank else {"--host": plan.spec.address, "--port": place.port}
+        rendezvous = tuple(Argument(flag, () if it is None else (str(it),), "nodes") for flag, it in placed.items())
+    return (*plan.spec.arguments, *rendezvous * plan.is_group, *[GUARD] * (plan.spec.has_key and rank == 0))
 
 
-def env_of(plan: Plan, rank: int) -> dict[str, str]:
+def guard_source() -> str:
+    return source(f"inside/{GUARD_FILE}")
+
+
+def url_host(address: str) -> str:
+    return f"[{address}]" if ":" in address else address
+
+
+def host_origin(plan: Plan) -> str:
+    """The API's address as its own host sees it."""
+    address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(plan.spec.address, plan.spec.address)
+    return f"http://{url_host(address)}:{plan.placement.port}"
+
+
+def inner_origin(plan: Plan) -> str:
+    return host_origin(plan) if plan.is_group else f"http://{LOOPBACK}:{INNER_PORT}"
+
+
+def _env(plan: Plan, rank: int, is_guarded: bool) -> dict[str, str]:
     node = plan.nodes[rank]
     env = {}
     if node.interface:
         env = {"VLLM_HOST_IP": node.address, "GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
-    env |= plan.env
+    env |= plan.spec.env
     if not node.render_nodes and (indices := node.hip_indices if node.target else node.gpus):
         env["HIP_VISIBLE_DEVICES"] = ",".join(map(str, indices))
-    if is_guarded(plan, rank):
-        env["PYTHONPATH"] = ":".join(filter(None, [GUARD_FOLDER, plan.env.get("PYTHONPATH")]))
+    if is_guarded:
+        env["PYTHONPATH"] = ":".join(filter(None, [GUARD_FOLDER, plan.spec.env.get("PYTHONPATH")]))
     return env
 
 
-def guard_source() -> str:
-    return Path(__file__).with_name(GUARD_FILE).read_text(encoding="utf-8")
-
-
-def guard_mount(node: Node) -> Mount:
-    return Mount(f"{node.state_folder or '~/.cache/instinct-serve'}/guard", GUARD_FOLDER, read_only=True)
-
-
-def _mounts(plan: Plan, node: Node) -> tuple[Mount, ...]:
-    mounts = [Mount(node.hub_cache or plan.hf_cache or "~/.cache/huggingface/hub", INNER_HUB_CACHE)]
-    if plan.compile_cache:
+def _mounts(plan: Plan, rank: int, is_guarded: bool) -> tuple[Mount, ...]:
+    spec, node = plan.spec, plan.nodes[rank]
+    mounts = [Mount("hub", node.hub_cache or spec.hf_cache or "~/.cache/huggingface/hub", INNER_HUB_CACHE)]
+    if spec.compile_cache:
         # AITER's own folder stays inside the container: an empty mount would hide its prebuilt kernels,
         # and a lock left by a killed start would block the next.
         # It is a volume, since the container writes as root, which a home folder on NFS does not allow.
-        name = re.sub(r"[^A-Za-z0-9.]+", "-", f"instinct-compile {node.owner} {plan.image} {plan.hardware.gfx}")
-        mounts.append(Mount(name, INNER_COMPILE_CACHE))
-    if is_folder(plan.model_id):
-        folder = node.model_mount or plan.model_id
-        mounts.append(Mount(folder, folder, read_only=True))
-    for mount in mounts:
-        if re.search(r"[:\n]", mount.source):
-            message = f"Docker cannot mount {mount.source!r}, since it holds a colon or a line break."
-            raise Refusal("usage", message, fix="Rename the folder.")
+        name = f"instinct-compile {node.owner} {spec.image} {plan.placement.hardware.gfx}"
+        mounts.append(Mount("compile", re.sub(r"[^A-Za-z0-9.]+", "-", name), INNER_COMPILE_CACHE))
+    if is_folder(spec.model):
+        mounts.append(Mount("model", node.model_mount or spec.model, node.model_mount or spec.model, read_only=True))
+    if is_guarded:
+        mounts.append(Mount("guard", f"{node.state_folder or '~/.cache/instinct-serve'}/guard", GUARD_FOLDER, True))
     return tuple(mounts)
+
+
+def _labels(plan: Plan, rank: int) -> dict[str, str]:
+    node = plan.nodes[rank]
+    labels = {
+        "format": str(LABEL_FORMAT),
+        "owner": node.owner,
+        "plan": plan.digest,
+        "model": plan.spec.model,
+        "gpus": ",".join(map(str, node.gpus)),
+        "tp": str(plan.spec.tp),
+    }
+    if rank == 0:
+        labels["port"] = str(plan.placement.port)
+    if plan.spec.expose:
+        labels["expose"] = plan.spec.expose
+    if plan.is_group:
+        labels |= {"rank": str(rank), "nodes": str(len(plan.nodes)), "master-port": str(plan.placement.master_port)}
+    return {PREFIX + key: value for key, value in labels.items()}
 
 
 def startup_seconds(plan: Plan) -> int:
@@ -116,4 +145,4 @@ def startup_seconds(plan: Plan) -> int:
 
 def weight_gb_or_guess(plan: Plan) -> float:
     """A checkpoint that cannot be read is no larger than the GPUs that hold it."""
-    return plan.weight_memory_gb or plan.hardware.vram_gb * plan.tp * plan.pp
+    return plan.explanation.weight_memory_gb or plan.placement.hardware.vram_gb * plan.spec.tp * plan.spec.pp

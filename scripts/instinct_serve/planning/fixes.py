@@ -1,54 +1,75 @@
-"""Apply a remedy to a Plan, now or because it worked before."""
+"""Apply a remedy, now or because it worked before."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
-from instinct_serve.arguments import layer, value_of, without
+from instinct_serve.arguments import Arguments, find, layer, render, without
 from instinct_serve.changes import Change, Remedy
-from instinct_serve.planning.plan import Plan
+from instinct_serve.hardware import Hardware
+from instinct_serve.models.settings import EngineSettings, settings_from
+from instinct_serve.planning.plan import ServerSpec
 from instinct_serve.planning.request import USER
+from instinct_serve.recipes.layering import Settings
 
 ORIGIN = "recovery"
+LENGTH = "--max-model-len"
+Subject = tuple[str, str, str]  # the model, image and GPU that a fix is for
+Layered = TypeVar("Layered", ServerSpec, Settings)
 
 
 @dataclass(frozen=True)
 class Fix:
-    """A remedy that got a launch started, at this tensor-parallel size."""
+    """A remedy that got a launch started, at this tensor-parallel size and with these choices about memory."""
 
     remedy: Remedy
     tp: int
+    memory_flags: tuple[str, ...] = ()
 
 
-def overrides_user(plan: Plan, remedy: Remedy) -> bool:
+def subject_of(model: str, image: str, hardware: Hardware) -> Subject:
+    return model, image, f"{hardware.product} {hardware.vram_gb:.0f} GiB"
+
+
+def memory_flags(arguments: Arguments) -> tuple[str, ...]:
+    """What the user, a goal or the layout has set that changes the room for the cache."""
+    chosen = [one for one in arguments if one.origin.startswith((USER, "goal", "layout"))]
+    others = without(chosen, LENGTH, "--tensor-parallel-size")
+    return tuple(sorted(" ".join(one.tokens()) for one in others if settings_from((one,), None) != EngineSettings()))
+
+
+def overrides_user(settings: Layered, remedy: Remedy) -> bool:
     keys = {*remedy.drop_keys, *(argument.key for argument in remedy.set_arguments)}
-    return any(argument.origin == USER and argument.key in keys for argument in plan.arguments) or any(
-        plan.env_origins.get(name) == USER for name in remedy.set_env
+    return any(argument.origin == USER and argument.key in keys for argument in settings.arguments) or any(
+        settings.env_origins.get(name) == USER for name in remedy.set_env
     )
 
 
-def with_remedy(plan: Plan, remedy: Remedy, origin: str = ORIGIN) -> Plan:
-    added = [replace(argument, origin=origin) for argument in remedy.set_arguments]
+def with_remedy(settings: Layered, remedy: Remedy) -> Layered:
+    added = [replace(argument, origin=ORIGIN) for argument in remedy.set_arguments]
     return replace(
-        plan,
-        arguments=layer(without(plan.arguments, *remedy.drop_keys), added),
-        env={**plan.env, **remedy.set_env},
-        env_origins={**plan.env_origins, **dict.fromkeys(remedy.set_env, origin)},
-        max_model_len=_length(remedy) or plan.max_model_len,
-        changes=(*plan.changes, Change(remedy.what, remedy.why)),
+        settings,
+        arguments=layer(without(settings.arguments, *remedy.drop_keys), added),
+        env={**settings.env, **remedy.set_env},
+        env_origins={**settings.env_origins, **dict.fromkeys(remedy.set_env, ORIGIN)},
     )
 
 
-def with_remembered(plan: Plan, fixes: Sequence[Fix]) -> Plan:
+def with_remembered(settings: Settings, fixes: Sequence[Fix], tp: int) -> Settings:
     for fix in fixes:
-        # A remedy that sets a flag is about memory, which changes with the layout.
-        other_layout = bool(fix.remedy.set_arguments) and fix.tp != plan.tp
-        longer = (_length(fix.remedy) or 0) > (plan.max_model_len or 2**63)
-        if not (other_layout or longer or overrides_user(plan, fix.remedy)):
-            mended = with_remedy(plan, replace(fix.remedy, why=f"Remembered from an earlier launch: {fix.remedy.why}"))
-            plan = plan if mended.digest == plan.digest else mended
-    return plan
+        fixed = with_remedy(settings, fix.remedy)
+        same = sorted(render(fixed.arguments)) == sorted(render(settings.arguments)) and fixed.env == settings.env
+        if not same and _still_holds(fix, settings, tp) and not overrides_user(settings, fix.remedy):
+            why = f"Remembered from an earlier launch: {fix.remedy.why}"
+            settings = replace(fixed, changes=(*settings.changes, Change(fix.remedy.what, why)))
+    return settings
 
 
-def _length(remedy: Remedy) -> int | None:
-    length = value_of(remedy.set_arguments, "--max-model-len") or ""
-    return int(length) if length.isdecimal() else None
+def _still_holds(fix: Fix, settings: Settings, tp: int) -> bool:
+    """A remedy that sets a flag is about memory, which changes with the layout. A cap is about the very same room."""
+    if fix.remedy.set_arguments and fix.tp != tp:
+        return False
+    if not find(fix.remedy.set_arguments, LENGTH):
+        return True
+    cap, length = (settings_from(one, None).max_model_len for one in (fix.remedy.set_arguments, settings.arguments))
+    return (cap or 0) <= (length or 2**63) and fix.memory_flags == memory_flags(settings.arguments)

@@ -20,13 +20,13 @@ def join_nodes(nodes: Sequence[Node], hosts: Sequence[Host], interface: str | No
 
 def group_warnings(plan: Plan) -> Iterator[str]:
     head = plan.nodes[0]
-    if head.target:
+    if plan.is_group:
         yield (
             f"Host networking opens vLLM's internal ports, which have no authentication. They are bound to "
-            f"{head.interface} ({head.address}), except PyTorch's port {plan.master_port}, which listens on every "
-            "interface: keep the hosts on a trusted network."
+            f"{head.interface} ({head.address}), except PyTorch's port {plan.placement.master_port}, which "
+            "listens on every interface: keep the hosts on a trusted network."
         )
-    if head.target and not head.rdma_devices:
+    if plan.is_group and not head.rdma_devices:
         yield "Not every host has RDMA devices, so the nodes talk over TCP, which is much slower."
 
 

@@ -2,99 +2,93 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
-from instinct_serve.hosts.checks import has_image
-from instinct_serve.hosts.facts import Gpu, Host
-from instinct_serve.hosts.target import Target
-from instinct_serve.models.checkpoint import Checkpoint
-from instinct_serve.planning.labels import Tenant, own_tenants
-from instinct_serve.planning.network import join_nodes
-from instinct_serve.planning.occupancy import Occupancy, describe_taken, occupancy
+from instinct_serve.hosts.facts import Engine, Gpu, Host
+from instinct_serve.hosts.images import has_image
+from instinct_serve.planning.container import INNER_COMPILE_CACHE, INNER_HUB_CACHE
+from instinct_serve.planning.facts import HostFacts
+from instinct_serve.planning.network import group_warnings, join_nodes
 from instinct_serve.planning.plan import Node, Plan
 from instinct_serve.planning.pool import describe, free_gpus, same_kind
+from instinct_serve.planning.reservations import Occupancy, Reservation, describe_taken, occupancy, own_reservations
 
 
-@dataclass(frozen=True)
-class Site:
-    """A host as it was probed, with the checkpoint if the host holds it."""
-
-    target: Target
-    host: Host
-    checkpoint: Checkpoint | None = None
-    files_held: frozenset[str] = frozenset()  # of an unfinished download; looked for only where the disk is tight
-
-
-def place(plan: Plan, sites: Sequence[Site], force: bool = False, interface: str | None = None) -> Plan:
+def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) -> Plan:
     """Keep what the plan has where that is free, move what the user did not choose, and refuse the rest."""
-    taken = [occupancy(site.host, plan.replaces) for site in sites]
-    nodes = tuple(
-        _node(plan, site, _gpus(plan, node, site.host, force)) for node, site in zip(plan.nodes, sites, strict=True)
-    )
+    wanted, head = plan.placement, hosts[0].host
+    taken = [occupancy(one.host, wanted.replaces) for one in hosts]
+    nodes = tuple(_node(plan, one, _gpus(plan, node, one.host)) for node, one in zip(plan.nodes, hosts, strict=True))
     if plan.is_group:
-        nodes = join_nodes(nodes, [site.host for site in sites], interface or plan.nodes[0].interface or None)
-    if plan.expose and not force:
-        _refuse_foreign_address(plan.expose, sites[0].host)
-    port, port_changes = _port(plan, taken[0], sites[0].host)
-    name, name_changes = _name(plan, taken)
-    return replace(
-        plan,
-        nodes=nodes,
-        port=port,
-        master_port=_first_free(plan.master_port, {*taken[0].ports, port}) if plan.is_group else plan.master_port,
-        name=name,
-        warnings=(*plan.warnings, *filter(None, [*map(_forced, nodes, taken), *map(_wider_mount, sites)])),
-        changes=(*plan.changes, *port_changes, *name_changes),
-    )
+        nodes = join_nodes(nodes, [one.host for one in hosts], interface or plan.nodes[0].interface or None)
+    if plan.spec.expose and not wanted.force:
+        _refuse_foreign_address(plan.spec.expose, head)
+    (port, moved), (name, renamed) = _port(plan, taken[0], head), _name(plan, taken)
+    master_port = _first_free(wanted.master_port, {*taken[0].ports, port}) if plan.is_group else wanted.master_port
+    placed = plan.with_placement(nodes=nodes, port=port, master_port=master_port, name=name, already_running=False)
+    wider = (_wider_mount(plan, node) for node in nodes)
+    return placed.noting(*map(_forced, nodes, taken), *wider, *group_warnings(placed), moved, renamed)
 
 
-def running_twin(plan: Plan, host: Host) -> Tenant | None:
-    """This user's live launch of the same plan, in the place that the user asked for."""
-    for tenant in own_tenants(host):
-        places = {"gpus": set(tenant.gpus) == set(plan.nodes[0].gpus), "port": tenant.port == plan.port}
-        places["name"] = tenant.name == plan.name
-        same = plan.digest in tenant.digests and all(places[what] for what in plan.pinned)
-        if same and tenant.live and tenant.rank == 0 and tenant.name not in plan.replaces:
-            return tenant
-    return None
+def placed_again(plan: Plan, hosts: Sequence[HostFacts]) -> Plan:
+    moved = place(plan, hosts)
+    if plan.nodes[0].target is None or [node.gpus for node in moved.nodes] == [node.gpus for node in plan.nodes]:
+        return moved
+    now = " and ".join(",".join(map(str, node.gpus)) for node in moved.nodes)
+    return moved.noting(Change("--gpus", f"Someone else took a planned GPU, so GPU {now} is used."))
 
 
-def as_running(plan: Plan, sites: Sequence[Site], twin: Tenant) -> Plan:
-    """The plan in the place that its running twin has."""
+def already_running(plan: Plan, hosts: Sequence[HostFacts]) -> Plan | None:
+    """The plan in the place of this user's live launch of it, if that is where the user asked for it."""
+    twin = next((held for held in own_reservations(hosts[0].host) if _is_launch_of(held, plan, hosts[0].host)), None)
+    if twin is None:
+        return None
     nodes = []
-    for site in sites:
-        held = next((tenant.gpus for tenant in own_tenants(site.host) if tenant.name == twin.name), twin.gpus)
-        nodes.append(_node(plan, site, [gpu for gpu in site.host.gpus if gpu.index in held]))
-    return replace(plan, nodes=tuple(nodes), name=twin.name, port=twin.port or plan.port)
+    for one in hosts:
+        gpus = next((held.gpus for held in own_reservations(one.host) if held.name == twin.name), twin.gpus)
+        nodes.append(_node(plan, one, [gpu for gpu in one.host.gpus if gpu.index in gpus]))
+    port = twin.port or plan.placement.port
+    return plan.with_placement(nodes=tuple(nodes), name=twin.name, port=port, already_running=True)
+
+
+def _is_launch_of(held: Reservation, plan: Plan, host: Host) -> bool:
+    wanted, spec = plan.placement, plan.spec
+    same = {"gpus": {*held.gpus} == {*plan.nodes[0].gpus}, "port": held.port == wanted.port}
+    same["name"] = held.name == wanted.name
+    # The digest leaves the caches out.
+    other_cache = spec.hf_cache and held.mounts.get(INNER_HUB_CACHE, host.hub_cache) != host.hub_cache
+    if other_cache or (not spec.compile_cache and INNER_COMPILE_CACHE in held.mounts):
+        return False
+    is_there = held.live and held.rank == 0 and held.name not in wanted.replaces
+    return is_there and plan.digest in held.digests and all(same[what] for what in wanted.pinned)
 
 
 def to_replace(hosts: Sequence[Host], name: str, port: int | None, gpus: Sequence[int] | None) -> tuple[str, ...]:
     """What --replace frees: this user's own launches that hold the name, or the port or GPUs that were named."""
     found = {
-        tenant.name: tenant
+        held.name: held
         for host in hosts
-        for tenant in own_tenants(host)
-        if tenant.live and (tenant.name == name or (port and tenant.port == port) or set(tenant.gpus) & set(gpus or ()))
+        for held in own_reservations(host)
+        if held.live and (held.name == name or (port and held.port == port) or set(held.gpus) & set(gpus or ()))
     }
-    for tenant in found.values():
-        if tenant.node_count > sum(any(own.name == tenant.name for own in own_tenants(host)) for host in hosts):
-            message = f"{tenant.name} also runs on other hosts, so it cannot be replaced from these alone."
-            raise Refusal("name_in_use", message, fix=f"Run `stop {tenant.name}` first.")
+    for held in found.values():
+        if held.node_count > sum(any(own.name == held.name for own in own_reservations(host)) for host in hosts):
+            message = f"{held.name} also runs on other hosts, so it cannot be replaced from these alone."
+            raise Refusal("name_in_use", message, fix=f"Run `stop {held.name}` first.")
     return tuple(found)
 
 
-def _gpus(plan: Plan, node: Node, host: Host, force: bool) -> Sequence[Gpu]:
-    count = len(node.gpus)
-    free = free_gpus(host, node.gpus if "gpus" in plan.pinned else None, plan.replaces, force)
-    if not same_kind(free[0].hardware, plan.hardware):
-        message = f"The plan is for {describe(plan.hardware)}, but {host.label} offers {describe(free[0].hardware)}."
+def _gpus(plan: Plan, node: Node, host: Host) -> Sequence[Gpu]:
+    count, wanted = len(node.gpus), plan.placement
+    free = free_gpus(host, node.gpus if "gpus" in wanted.pinned else None, wanted.replaces, wanted.force)
+    if not same_kind(free[0].hardware, wanted.hardware):
+        message = f"The plan is for {describe(wanted.hardware)}, but {host.label} offers {describe(free[0].hardware)}."
         raise Refusal("unsupported_hardware", message, fix="Make a new plan for this host.")
     if len(free) < count:
         message = f"The plan needs {count} GPUs on {host.label}, and {len(free)} are free now."
         raise Refusal("not_enough_gpus", message, fix="Run the command again to plan for what is free, or wait.")
-    if "gpus" in plan.pinned:
+    if "gpus" in wanted.pinned:
         return free
     held = [gpu for gpu in free if gpu.index in node.gpus]
     if node.target and len(held) == count:
@@ -115,40 +109,37 @@ def _forced(node: Node, taken: Occupancy) -> str | None:
     return None
 
 
-def _wider_mount(site: Site) -> str | None:
-    if site.checkpoint and site.checkpoint.mount_root:
-        return f"The model's files are links, so the container can read all of {site.checkpoint.mount_root}."
+def _wider_mount(plan: Plan, node: Node) -> str | None:
+    if node.model_mount not in (None, plan.spec.model):
+        return f"The model's files are links, so the container can read all of {node.model_mount}."
     return None
 
 
-def _node(plan: Plan, site: Site, gpus: Sequence[Gpu]) -> Node:
-    host = site.host
+def _node(plan: Plan, facts: HostFacts, gpus: Sequence[Gpu]) -> Node:
+    host, folder = facts.host, facts.checkpoints.get(plan.spec.model)
     render_nodes = tuple(gpu.render_node for gpu in gpus if gpu.render_node)
     hip_indices = tuple(gpu.hip_index for gpu in gpus if gpu.hip_index is not None)
     if len(gpus) not in (len(render_nodes), len(hip_indices), len(host.gpus)):
         _refuse_if_shared(plan, host)
         hip_indices = tuple(gpu.index for gpu in gpus)
-    folder = site.checkpoint if site.checkpoint and site.checkpoint.source == "folder" else None
     return Node(
         gpus=tuple(gpu.index for gpu in gpus),
-        target=site.target,
+        target=facts.target,
         owner=host.user,
-        engine=host.engine.command,
-        is_podman=host.engine.kind == "podman",
-        rootless=host.engine.rootless,
-        qualify_image=host.engine.kind == "podman" and not has_image(host, plan.image),
+        engine=Engine(host.engine.command, host.engine.kind, rootless=host.engine.rootless),
+        lacks_image=not has_image(host, plan.spec.image),
         render_nodes=render_nodes if len(render_nodes) == len(gpus) else (),
         hip_indices=hip_indices if len(hip_indices) == len(gpus) else (),
         groups=host.device_groups,
         hub_cache=host.hub_cache,
         state_folder=host.state_folder,
-        model_mount=(folder.mount_root or folder.model_id) if folder else None,
+        model_mount=(folder.mount_root or folder.model_id) if folder and folder.source == "folder" else None,
     )
 
 
 def _refuse_if_shared(plan: Plan, host: Host) -> None:
     """amd-smi's numbers are not HIP's, so with no way to translate them a guess could hit a colleague's GPU."""
-    if occupancy(host, plan.replaces).gpus:
+    if occupancy(host, plan.placement.replaces).gpus:
         raise Refusal(
             "device_permission",
             f"Some GPUs on {host.label} are in use, and the free ones' render nodes cannot be read.",
@@ -164,28 +155,29 @@ def _refuse_foreign_address(address: str, host: Host) -> None:
         raise Refusal("usage", message, fix="Give --expose one of those, or no address.")
 
 
-def _port(plan: Plan, taken: Occupancy, host: Host) -> tuple[int, list[Change]]:
-    if plan.port not in taken.ports:
-        return plan.port, []
-    held, free = f"Port {plan.port} is held by {taken.ports[plan.port]}", _first_free(plan.port, set(taken.ports))
-    if "port" in plan.pinned:
-        yours = " --replace frees it." if taken.ports[plan.port].startswith("your ") else ""
+def _port(plan: Plan, taken: Occupancy, host: Host) -> tuple[int, Change | None]:
+    port = plan.placement.port
+    if port not in taken.ports:
+        return port, None
+    held, free = f"Port {port} is held by {taken.ports[port]}", _first_free(port, set(taken.ports))
+    if "port" in plan.placement.pinned:
+        yours = " --replace frees it." if taken.ports[port].startswith("your ") else ""
         raise Refusal("port_in_use", f"{held} on {host.label}.", fix=f"Use --port {free}, which is free.{yours}")
-    return free, [Change("--port", f"{held}, so {free} is used.")]
+    return free, Change("--port", f"{held}, so {free} is used.")
 
 
-def _name(plan: Plan, taken: Sequence[Occupancy]) -> tuple[str, list[Change]]:
+def _name(plan: Plan, taken: Sequence[Occupancy]) -> tuple[str, Change | None]:
     names = {name: holder for one in taken for name, holder in one.names.items()}
     if plan.name not in names:
-        return plan.name, []
+        return plan.name, None
     yours = names[plan.name].startswith("your ")
     held = f"The name {plan.name} belongs to " + ("another launch of yours" if yours else names[plan.name])
-    if "name" in plan.pinned:
+    if "name" in plan.placement.pinned:
         fix = "Add --replace to take its place, or choose another --name." if yours else "Choose another --name."
         raise Refusal("name_in_use", f"{held}.", fix=fix)
     free = next(name for number in itertools.count(2) if (name := f"{plan.name}-{number}") not in names)
     otherwise = "; --replace would take its place" if yours else ""
-    return free, [Change("--name", f"{held}, which stays. This one is {free}{otherwise}.")]
+    return free, Change("--name", f"{held}, which stays. This one is {free}{otherwise}.")
 
 
 def _first_free(start: int, taken: set[int]) -> int:

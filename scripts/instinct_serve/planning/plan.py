@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from instinct_serve.arguments import Arguments, value_of
 from instinct_serve.changes import Change
 from instinct_serve.hardware import Hardware
+from instinct_serve.hosts.facts import Engine
 from instinct_serve.hosts.target import Target
 
+API_KEY = "VLLM_API_KEY"
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8000
 DEFAULT_MASTER_PORT = 29501
@@ -23,10 +25,8 @@ class Node:
     gpus: tuple[int, ...]
     target: Target | None = None
     owner: str = ""
-    engine: str = "docker"
-    is_podman: bool = False
-    rootless: bool = False
-    qualify_image: bool = False  # Podman must be told the registry of an image that it does not have
+    engine: Engine = field(default_factory=Engine)
+    lacks_image: bool = False
     render_nodes: tuple[str, ...] = ()  # empty when one is unknown; then hip_indices choose the GPUs
     hip_indices: tuple[int, ...] = ()
     groups: tuple[int, ...] = ()
@@ -39,55 +39,34 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Plan:
-    model_id: str
+class ServerSpec:
+    """What runs."""
+
+    model: str
     image: str
-    hardware: Hardware
-    arguments: Arguments
-    env: Mapping[str, str]
-    nodes: tuple[Node, ...] = ()
-    name: str = ""
-    port: int = DEFAULT_PORT
-    master_port: int = DEFAULT_MASTER_PORT
-    expose: str | None = None
-    passed_env: tuple[str, ...] = ()
-    compile_cache: bool = True
-    hf_cache: str | None = None
-    # Which of gpus, port and name the user chose: those are refused when taken, never moved.
-    pinned: frozenset[str] = frozenset()
-    replaces: tuple[str, ...] = ()
-    # The rest describes the plan and changes nothing in the launch.
-    variant: str | None = None
-    recipe: str | None = None
-    precision: str | None = None
-    precision_reason: str = ""
-    weight_memory_gb: float | None = None
-    bytes_read_per_token: int | None = None
-    max_model_len: int | None = None
-    fit: Mapping[str, Any] | None = None
+    arguments: Arguments = ()
+    env: Mapping[str, str] = field(default_factory=dict)
     env_origins: Mapping[str, str] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    changes: tuple[Change, ...] = ()
+    passed_env: tuple[str, ...] = ()  # names whose values come from the user's shell at launch
+    expose: str | None = None
+    hf_cache: str | None = None
+    compile_cache: bool = True
 
     @property
     def tp(self) -> int:
-        return self._size("--tensor-parallel-size")
+        return int(value_of(self.arguments, "--tensor-parallel-size") or 1)
 
     @property
     def pp(self) -> int:
-        return self._size("--pipeline-parallel-size")
+        return int(value_of(self.arguments, "--pipeline-parallel-size") or 1)
 
     @property
     def dp(self) -> int:
-        return self._size("--data-parallel-size")
-
-    @property
-    def is_group(self) -> bool:
-        return len(self.nodes) > 1
+        return int(value_of(self.arguments, "--data-parallel-size") or 1)
 
     @property
     def served_name(self) -> str:
-        return value_of(self.arguments, "--served-model-name") or self.model_id
+        return value_of(self.arguments, "--served-model-name") or self.model
 
     @property
     def address(self) -> str:
@@ -96,16 +75,87 @@ class Plan:
 
     @property
     def has_key(self) -> bool:
-        return self.expose is not None or "VLLM_API_KEY" in self.passed_env
+        return self.expose is not None or API_KEY in self.passed_env
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where it runs."""
+
+    name: str
+    hardware: Hardware
+    nodes: tuple[Node, ...]
+    port: int = DEFAULT_PORT
+    master_port: int = DEFAULT_MASTER_PORT
+    pinned: frozenset[str] = frozenset()  # which of gpus, port and name the user chose: refused if taken, never moved
+    replaces: tuple[str, ...] = ()
+    force: bool = False
+    offline: bool = False
+    already_running: bool = False
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Describes the plan, and changes nothing in the launch."""
+
+    variant: str | None = None
+    recipe: str | None = None
+    precision: str | None = None
+    precision_reason: str = ""
+    weight_memory_gb: float | None = None
+    bytes_read_per_token: int | None = None
+    max_model_len: int | None = None
+    fit: Mapping[str, Any] | None = None
+    warnings: tuple[str, ...] = ()
+    changes: tuple[Change, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: ServerSpec
+    placement: Placement
+    explanation: Explanation = field(default_factory=Explanation)
+
+    @property
+    def name(self) -> str:
+        return self.placement.name
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self.placement.nodes
+
+    @property
+    def is_group(self) -> bool:
+        return len(self.nodes) > 1
 
     @property
     def digest(self) -> str:
         """Equal for plans that run the same server, wherever on the host they are placed."""
-        arguments = sorted(argument.tokens() for argument in self.arguments)
+        spec = self.spec
+        arguments = sorted(argument.tokens() for argument in spec.arguments)
         # Whether the Hub may be asked at start-up does not change what is served.
-        env = sorted(item for item in self.env.items() if item[0] != "HF_HUB_OFFLINE")
-        what = [self.model_id, self.image, arguments, env, sorted(self.passed_env), self.expose, len(self.nodes)]
+        env = sorted(item for item in spec.env.items() if item[0] != "HF_HUB_OFFLINE")
+        what = [spec.model, spec.image, arguments, env, sorted(spec.passed_env), spec.expose, len(self.nodes)]
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
-    def _size(self, flag: str) -> int:
-        return int(value_of(self.arguments, flag) or 1)
+    def with_spec(self, **fields: Any) -> "Plan":
+        return replace(self, spec=replace(self.spec, **fields))
+
+    def with_placement(self, **fields: Any) -> "Plan":
+        return replace(self, placement=replace(self.placement, **fields))
+
+    def with_explanation(self, **fields: Any) -> "Plan":
+        return replace(self, explanation=replace(self.explanation, **fields))
+
+    def noting(self, *notes: Change | str | None) -> "Plan":
+        """With these changes and warnings added."""
+        return self.with_explanation(
+            changes=(*self.explanation.changes, *(note for note in notes if isinstance(note, Change))),
+            warnings=(*self.explanation.warnings, *(note for note in notes if isinstance(note, str))),
+        )
+
+    def to_dict(self, explain: bool = False) -> dict[str, Any]:
+        """What `plan` prints, less `next`."""
+        from instinct_serve.formats.plans import printed_plan
+
+        return printed_plan(self, explain)

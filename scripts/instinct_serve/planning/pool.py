@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.facts import Gpu, Host
-from instinct_serve.planning.occupancy import describe_taken, occupancy
+from instinct_serve.planning.reservations import describe_taken, occupancy
 
 
 @dataclass(frozen=True)

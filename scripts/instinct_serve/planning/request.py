@@ -2,14 +2,20 @@
 
 import ipaddress
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from instinct_serve.arguments import Argument, Arguments, find, layer, value_of, without
+from instinct_serve import shapes
+from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, value_of, without
 from instinct_serve.errors import Refusal
+from instinct_serve.models.names import normalize_model
+from instinct_serve.user_text import fault_among
 
 USER = "user"
+GOALS = ("latency", "throughput")
+_MOST_GPUS = 1024
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,99}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SECRET = re.compile(r"(?<!PER_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$", re.IGNORECASE)
@@ -42,47 +48,109 @@ _NOT_PASSED_ON = {
 
 @dataclass(frozen=True)
 class Request:
-    model: str
+    """The planning flags as keywords. With no model, the default one is served."""
+
+    model: str = ""
     variant: str | None = None
     tp: int | None = None
     pp: int | None = None
     dp: int | None = None
-    gpus: tuple[int, ...] | None = None
+    gpus: Sequence[int] | None = None
+    max_model_len: int | str | None = None
     port: int | None = None
     name: str | None = None
     image: str | None = None
     hf_cache: str | None = None
     interface: str | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
-    passed_env: tuple[str, ...] = ()  # names whose values come from the user's shell at launch
-    enable: tuple[str, ...] = ()
-    disable: tuple[str, ...] = ()
+    env: Mapping[str, str | None] = field(default_factory=dict)  # None passes on a secret from this environment
+    enable: Sequence[str] = ()
+    disable: Sequence[str] = ()
     goal: str | None = None
-    expose: str | None = None  # the address to publish on
-    arguments: Arguments = ()
-    compile_cache: bool = True
+    expose: str | bool | None = None  # an address, or True for all of them
+    vllm_args: Sequence[str] = ()
+    no_compile_cache: bool = False
     allow_nightly: bool = False
     offline: bool = False
     replace: bool = False
     force: bool = False
+    gpu: str | None = None  # with the next two, hardware that is not at hand
+    gpu_count: int | None = None
+    nodes: int | None = None
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        length = [Argument("--max-model-len", (str(self.max_model_len),), USER)] if self.max_model_len else []
+        return layer(parse_arguments(self.vllm_args, USER), length)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {name: value for name, value in self.env.items() if value is not None}
+
+    @property
+    def passed_env(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self.env.items() if value is None)
+
+    @property
+    def address(self) -> str | None:
+        return "0.0.0.0" if self.expose is True else None if self.expose in (None, False) else str(self.expose)
 
     @property
     def revision(self) -> str | None:
         return value_of(self.arguments, "--revision")
 
 
-def with_vllm_arguments(request: Request, arguments: Arguments, max_model_len: str | None) -> Request:
-    """Add the raw arguments. Those that decide the layout or the port become our own fields."""
-    check_arguments(arguments)
-    folded: dict[str, Any] = {}
+def checked(request: Request) -> Request:
+    """The request in its one spelling: vLLM's flags for the layout and the port become our own fields."""
+    given = {name: getattr(request, name) for name in Request.__dataclass_fields__}
+    try:
+        request = shapes.read(Request, given)
+    except ValueError as error:
+        raise Refusal("usage", f"In the request, {error}.", fix="Correct it.") from None
+    if fault := fault_among(vars(request)):
+        raise Refusal("usage", f"The request's {fault[0]}.", fix=fault[1])
+    raw = parse_arguments(request.vllm_args, USER)
+    check_arguments(raw)
+    folded: dict[str, Any] = {"vllm_args": tuple(render(without(raw, *_SAME_AS_OURS)))}
     for flag, name in _SAME_AS_OURS.items():
-        if given := find(arguments, flag):
-            folded[name] = whole_number(given)
+        if argument := find(raw, flag):
+            folded[name] = whole_number(argument)
             _refuse_conflict(f"--{name}", getattr(request, name), flag, folded[name])
-    if raw_length := value_of(arguments, "--max-model-len"):
-        _refuse_conflict("--max-model-len", max_model_len, "--max-model-len", raw_length)
-    length = [Argument("--max-model-len", (max_model_len,), USER)] if max_model_len else []
-    return replace(request, arguments=layer(without(arguments, *_SAME_AS_OURS), length), **folded)
+    if (raw_length := value_of(raw, "--max-model-len")) and request.max_model_len:
+        _refuse_conflict("--max-model-len", str(request.max_model_len), "--max-model-len", raw_length)
+    for variable, value in request.env.items():
+        check_variable(variable, value is not None)
+    request = replace(
+        request,
+        model=request.model and normalize_model(request.model),
+        name=None if request.name is None else check_name(request.name.strip()),
+        expose=None if request.address is None else check_address(request.address),
+        gpus=None if request.gpus is None else tuple(sorted(request.gpus)),
+        **folded,
+    )
+    check_port(request.port or 1)
+    _check_numbers(request)
+    return request
+
+
+def _check_numbers(request: Request) -> None:
+    def refuse_if(is_wrong: object, message: str, fix: str) -> None:
+        if is_wrong:
+            raise Refusal("usage", message, fix)
+
+    for name in ("tp", "pp", "dp", "port", "gpu_count", "nodes", "max_model_len"):
+        number = getattr(request, name)
+        refuse_if(isinstance(number, int) and number < 1, f"{name} is {number}.", "Give a whole number of 1 or more.")
+    refuse_if(request.goal not in (None, *GOALS), f"{request.goal!r} is not a goal.", f"Use {' or '.join(GOALS)}.")
+    gpus, count = request.gpus, request.gpu_count
+    if gpus is not None:
+        is_list = gpus and gpus[0] >= 0 and len(set(gpus)) == len(gpus)
+        refuse_if(not is_list, "gpus is not a list of different numbers from 0.", "Use those that `detect` shows.")
+        message = f"--gpu-count {count} has no GPU {gpus[-1]}: they are numbered from 0."
+        refuse_if(request.gpu and count and gpus[-1] >= count, message, "Correct --gpus, or leave one of the two out.")
+    message, fix = "--gpu-count and --nodes go with --gpu.", "Add --gpu NAME; on a host, use --gpus 0,1."
+    refuse_if(request.gpu is None and (count or request.nodes), message, fix)
+    too_many = (len(gpus or ()) or count or 1) * (request.nodes or 1) > _MOST_GPUS
+    refuse_if(too_many, f"At most {_MOST_GPUS} GPUs can be planned for.", "Lower --gpu-count or --nodes.")
 
 
 def check_arguments(arguments: Arguments) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from instinct_serve import packages
 from instinct_serve.errors import Refusal
@@ -19,6 +20,7 @@ from instinct_serve.recipes.references import users_reference
 UPSTREAM = "https://github.com/vllm-project/recipes.git"
 SOURCE = "INSTINCT_RECIPES_SOURCE"
 CLONE_SECONDS = 90
+_SKIPPED_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,29 @@ def sync(
             with contextlib.suppress(OSError):
                 write_notes(replace(notes, failed_at=time.time(), failure=refusal.message))
         raise
+
+
+def sync_and_report(source: str | None, image: str | None, force: bool, offline: bool) -> dict[str, Any]:
+    try:
+        synced = sync(source, image, force=force, offline=offline)
+    except Refusal as refusal:
+        if refusal.code != "usage" and (old := read_cache()):
+            refusal.message += " The old cache stays in use."
+            refusal.known |= _describe(old, refreshed=False)
+        raise
+    return _describe(synced.cache, synced.refreshed) | {"warnings": list(synced.warnings)}
+
+
+def _describe(cache: Cache, refreshed: bool) -> dict[str, Any]:
+    return {
+        "refreshed": refreshed,
+        "fetched_at": cache.fetched_at,
+        "docker_image": cache.docker_image,
+        "model_count": len(cache.recipes),
+        "skipped": list(cache.skipped[:_SKIPPED_SHOWN]),
+        "skipped_count": len(cache.skipped),
+        "cache": str(cache_path()),
+    }
 
 
 def _refresh(wanted: Notes, old: Cache | None, offline: bool, seconds: float) -> Synced:

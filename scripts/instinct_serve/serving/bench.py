@@ -11,10 +11,11 @@ from instinct_serve.diagnosis.fallbacks import FALLBACK_LINES, slow_fallbacks
 from instinct_serve.diagnosis.logtext import clean_lines, shown
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
+from instinct_serve.planning.container import inner_origin
 from instinct_serve.planning.plan import Plan
 from instinct_serve.progress import report
-from instinct_serve.serving.api import Api, inner_origin
-from instinct_serve.serving.proof import log_lines, served_model
+from instinct_serve.serving.checks import served_model
+from instinct_serve.serving.http import Server
 
 # A healthy decode reaches a good part of peak bandwidth; an order of magnitude below it, something is off.
 FAR_BELOW = 0.15
@@ -37,33 +38,38 @@ class Load:
     rounds: int  # requests for each concurrent stream
 
 
-def bench(api: Api, load: Load) -> dict[str, Any]:
-    served, length = served_model(api)
+def bench(server: Server, load: Load) -> dict[str, Any]:
+    served, length = served_model(server)
     if length and load.input_tokens + load.output_tokens > length:
         message = f"{load.input_tokens} + {load.output_tokens} tokens exceed this endpoint's context of {length}."
         raise Refusal("usage", message, fix="Lower --input-len or --output-len.")
     levels = []
     for done, concurrency in enumerate(load.concurrencies):
         report(f"{concurrency} at once", task="measuring", fraction=done / len(load.concurrencies))
-        levels.append(_measure(api, served, load, concurrency))
+        levels.append(_measure(server, served, load, concurrency))
     single = next((level["time_per_token_ms"] for level in levels if level["concurrency"] == 1), None)
-    speed = single_stream(api.plan, single)
+    speed = single_stream(server.plan, single)
     result = {"input_tokens": load.input_tokens, "output_tokens": load.output_tokens, "levels": levels, **speed}
     share = speed["share_of_limit"]
     # A launch known only by its labels has no arguments to judge.
-    if api.plan.image and (share is None or share < FAR_BELOW):
-        found = slow_fallbacks(log_lines(api, FALLBACK_LINES), api.plan.env, api.plan.arguments)
+    if server.plan.spec.image and (share is None or share < FAR_BELOW):
+        found = slow_fallbacks(
+            server.runtime.search_log(server.container, FALLBACK_LINES),
+            server.plan.spec.env,
+            server.plan.spec.arguments,
+        )
         result["slow_fallbacks"] = [asdict(fallback) for fallback in found]
     return result
 
 
 def single_stream(plan: Plan, time_per_token_ms: float | None) -> dict[str, float | None]:
     """Each token reads the active weights once. Tensor ranks read at the same time; pipeline stages take turns."""
-    bandwidth = bundled("gpus")["products"].get(plan.hardware.product, {})
+    hardware, traffic = plan.placement.hardware, plan.explanation.bytes_read_per_token
+    bandwidth = bundled("gpus")["products"].get(hardware.product, {})
     limit = None
-    if bandwidth.get("bandwidth_gb_s") and plan.bytes_read_per_token:
-        share_of_card = min(1, plan.hardware.vram_gb / bandwidth["vram_gb"])
-        limit = bandwidth["bandwidth_gb_s"] * 1e9 * share_of_card * plan.tp / plan.bytes_read_per_token
+    if bandwidth.get("bandwidth_gb_s") and traffic:
+        share_of_card = min(1, hardware.vram_gb / bandwidth["vram_gb"])
+        limit = bandwidth["bandwidth_gb_s"] * 1e9 * share_of_card * plan.spec.tp / traffic
     speed = 1000 / time_per_token_ms if time_per_token_ms else None
     return {
         "single_stream_tokens_per_s": speed and round(speed, 1),
@@ -72,11 +78,11 @@ def single_stream(plan: Plan, time_per_token_ms: float | None) -> dict[str, floa
     }
 
 
-def _measure(api: Api, served: str, load: Load, concurrency: int) -> dict[str, Any]:
-    plan, requests = api.plan, concurrency * load.rounds
+def _measure(server: Server, served: str, load: Load, concurrency: int) -> dict[str, Any]:
+    plan, requests = server.plan, concurrency * load.rounds
     flags = {
         "--base-url": inner_origin(plan),
-        "--model": plan.model_id,
+        "--model": plan.spec.model,
         "--served-model-name": served,
         "--dataset-name": "random",
         "--random-input-len": load.input_tokens,
@@ -87,10 +93,9 @@ def _measure(api: Api, served: str, load: Load, concurrency: int) -> dict[str, A
     words = [f"{flag}={value}" for flag, value in flags.items()]
     # New prompts each time, or the prefix cache would answer for the prefill.
     words += [f"--seed={random.randrange(2**31)}", "--ignore-eos", "--disable-tqdm"]
-    words += render(argument for argument in plan.arguments if argument.key in _TOKENIZER_FLAGS)
-    words += ["--trust-remote-code"] if is_on(plan.arguments, "--trust-remote-code") else []
-    argv = [plan.nodes[0].engine, "exec", api.container, "sh", "-c", _SCRIPT, "sh", *words]
-    result = api.shell.run(argv, timeout=_SECONDS_FOR_A_LEVEL)
+    words += render(argument for argument in plan.spec.arguments if argument.key in _TOKENIZER_FLAGS)
+    words += ["--trust-remote-code"] if is_on(plan.spec.arguments, "--trust-remote-code") else []
+    result = server.runtime.exec(server.container, ["sh", "-c", _SCRIPT, "sh", *words], timeout=_SECONDS_FOR_A_LEVEL)
     said, _, figures = result.stdout.rpartition(f"\n{_RESULT} ")
     try:
         found = json.loads(figures)

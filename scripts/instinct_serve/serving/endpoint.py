@@ -1,122 +1,127 @@
-"""What `up`, `wait` and `status` say of a launch: its state, and how to call it."""
+"""One of the user's endpoints, from its first try to its stop."""
 
-import json
-import re
-import shlex
-import shutil
-import subprocess
-from dataclasses import asdict
+import math
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from instinct_serve.hosts.target import Target
-from instinct_serve.planning.docker import url_host
-from instinct_serve.planning.plan import LOOPBACK, Plan
-from instinct_serve.serving import records
-from instinct_serve.serving.api import host_origin
-from instinct_serve.serving.follow import Standing
-
-_EVERY_ADDRESS = ("0.0.0.0", "::")
-_LEAST_SHARE_OF_PREDICTED = 0.8
-
-
-def endpoint_to_json(standing: Standing) -> dict[str, Any]:
-    launch, plan = standing.launch, standing.launch.plan
-    head, proof = launch.targets[0], launch.proof
-    key = standing.api.key if standing.api else records.api_key(launch)
-    served = proof.get("served_model_name") or plan.served_name
-    result: dict[str, Any] = {
-        "state": launch.state,
-        "name": plan.name,
-        "model_id": plan.model_id,
-        "served_model_name": served,
-        "base_url": f"{_origin(plan, head)}/v1",
-        "api_key": None if launch.state == "failed" else key,
-        "port": plan.port,
-        "tensor_parallel_size": plan.tp,
-        "max_model_len": proof.get("max_model_len") or plan.max_model_len,
-        "product": plan.hardware.product,
-        "gpus": list(plan.nodes[0].gpus),
-        "host": head.host,
-        "curl": curl_line(plan, head, served, key, proof.get("chat", True)) if launch.state == "ready" else None,
-        "changes": [asdict(change) for change in plan.changes],
-    }
-    if plan.is_group:
-        result["nodes"] = [
-            {"host": t.host, "gpus": list(n.gpus)} for t, n in zip(launch.targets, plan.nodes, strict=True)
-        ]
-    if launch.state == "ready":
-        return result | _ready(standing)
-    return result | (_failed(standing) if launch.state == "failed" else _starting(standing))
+from instinct_serve import invocation
+from instinct_serve.diagnosis.causes import Diagnosis
+from instinct_serve.errors import Refusal
+from instinct_serve.formats import records
+from instinct_serve.formats.status import Status
+from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.target import Target, host_flags
+from instinct_serve.launch import Launch
+from instinct_serve.planning.facts import Facts
+from instinct_serve.planning.plan import Plan
+from instinct_serve.planning.reservations import own_reservations
+from instinct_serve.runtimes.seam import WHOLE_LOG
+from instinct_serve.serving import events
+from instinct_serve.serving.driver import Driver
+from instinct_serve.serving.failure import first_failure
+from instinct_serve.serving.follow import Follower
+from instinct_serve.serving.jobs import new_jobs
+from instinct_serve.serving.lookup import find_launch, launch_named
+from instinct_serve.serving.ranks import observe
+from instinct_serve.serving.secrets import masked
 
 
-def _starting(standing: Standing) -> dict[str, Any]:
-    steps = standing.steps
-    fraction = steps[0].fraction if steps else None
-    return {
-        "phase": steps[0].phase if steps else "starting",
-        "progress": "; ".join(f"{step.phase}: {step.text}" if len(steps) > 1 else step.text for step in steps),
-        "fraction": None if fraction is None else round(fraction, 3),
-    }
+class Endpoint:
+    """Get one from `Client.up` or `Client.get`. It works while that client is open."""
+
+    def __init__(self, launch: Launch, connections: Connections, reused: bool = False) -> None:
+        self._launch, self._connections, self._reused = launch, connections, reused
+        self._damage = () if launch.id else records.damage(launch.plan.name)
+
+    @property
+    def name(self) -> str:
+        return self._launch.plan.name
+
+    @property
+    def targets(self) -> list[Target]:
+        return self._launch.targets
+
+    def command(self, verb: str, *more: str) -> str:
+        """The command line that does `verb` to this endpoint."""
+        return invocation.command(verb, self.name, *host_flags(self.targets), *more)
+
+    def wait(self, timeout: float | None = None, retry: bool = True) -> Status:
+        """Until it is ready or has failed, retrying where that is safe. At `timeout` it is still `starting`."""
+        self._launch = replace(self._launch, retry=self._launch.retry and retry)
+        return self._follow(math.inf if timeout is None else timeout, waiting=True)[0]
+
+    def status(self) -> Status:
+        """One look, which stops nothing."""
+        return self._follow(0, waiting=False)[0]
+
+    def logs(self, tail: int = 50) -> list[list[str]]:
+        """The last lines of each rank, with secrets masked."""
+        launch, tail = records.refreshed(self._launch) or self._launch, min(tail, WHOLE_LOG[0])
+        key, logs = records.api_key(launch), []
+        for rank, seen in enumerate(observe(launch, self._connections, log=(tail, WHOLE_LOG[1]))):
+            kept = (
+                seen.output or (records.read_text(launch, records.log_name(len(launch.tried), rank)) or "").splitlines()
+            )
+            logs.append([masked(line, key) for line in kept[-tail:]])
+        return logs
+
+    def diagnose(self) -> Diagnosis:
+        launch = records.refreshed(self._launch) or self._launch
+        if was := launch.failure:
+            return Diagnosis(was["cause"], was["message"], tuple(was["evidence"]), was["fix"], was.get("details", {}))
+        return first_failure(launch, observe(launch, self._connections, log=WHOLE_LOG)).diagnosis
+
+    def bench(
+        self, concurrency: Sequence[int] = (1, 8, 32), input_len: int = 512, output_len: int = 128, rounds: int = 4
+    ) -> dict[str, Any]:
+        from instinct_serve.serving.bench import Load, bench
+
+        status, follower = self._follow(0, waiting=False)
+        if status.state != "ready" or follower.server is None:
+            then = self.command("wait" if status.state == "starting" else "diagnose")
+            message = f"The state of {self.name} is {status.state}."
+            raise Refusal("not_ready", message, "Only a ready endpoint can be measured.", next=then)
+        measured = bench(follower.server, Load(concurrency, input_len, output_len, rounds))
+        return {"name": self.name, "model_id": status.launch.plan.spec.model, **measured}
+
+    def stop(self) -> dict[str, Any]:
+        """End its newest try and forget it, with any dead launch of the same name."""
+        Driver(self._launch, self._connections).handle(events.Stopped())
+        warnings = list(self._damage)
+        if more := self._launch.hosts_not_named:
+            warnings.append(f"It still has ranks on {more} more hosts: run `stop` with --host for each.")
+        for old in records.earlier(self._launch, self.name):
+            if old.state == "failed" or all(seen.over for seen in observe(old, self._connections, log=(1, 1))):
+                Driver(old, self._connections).handle(events.Stopped())
+            else:
+                warnings.append("The launch that it was to replace still runs under this name: `stop` again to end it.")
+        hosts = [target.label for target in self.targets]
+        return {"name": self.name, "state": "stopped", "hosts": hosts, "warnings": warnings}
+
+    def _follow(self, seconds: float, waiting: bool) -> tuple[Status, Follower]:
+        if more := self._launch.hosts_not_named:
+            message = f"{self.name} also runs on {more} more, and there is no record of it here."
+            raise Refusal("usage", message, fix="Give --host once for each of its hosts.")
+        follower = Follower(self._launch, self._connections, waiting)
+        status = follower.follow(seconds)
+        if status.launch.id:
+            self._launch = records.refreshed(status.launch) or self._launch
+        return replace(status, warnings=self._damage, reused=self._reused and waiting), follower
 
 
-def _failed(standing: Standing) -> dict[str, Any]:
-    failure = standing.launch.failure
-    shown = {key: failure[key] for key in ("cause", "evidence", "failed_host", "log", "offer") if key in failure}
-    return {**shown, "error": {key: failure[key] for key in ("code", "message", "fix")}}
-
-
-def _ready(standing: Standing) -> dict[str, Any]:
-    launch, plan = standing.launch, standing.launch.plan
-    proof, fit, head = launch.proof, plan.fit or {}, launch.targets[0]
-    warnings = list(proof.get("warnings", ()))
-    if 0 < (proof.get("logged_gb") or 0) < _LEAST_SHARE_OF_PREDICTED * fit.get("remaining_for_kv_gb", 0):
-        warnings.append("vLLM has much less KV cache than predicted, so fewer requests fit at once than planned.")
-    return {
-        **({"tunnel": _tunnel(plan, head)} if head.host else {}),
-        **{key: proof[key] for key in ("answer", "tool_call_parsed") if key in proof},
-        "kv_cache": {
-            "predicted_gb": fit.get("remaining_for_kv_gb"),
-            "logged_gb": proof.get("logged_gb"),
-            "predicted_tokens": fit.get("kv_cache_tokens"),
-            "logged_tokens": proof.get("logged_tokens"),
-        },
-        "warnings": warnings,
-    }
-
-
-def curl_line(plan: Plan, head: Target, served: str, key: str | None, chat: bool) -> str:
-    """Runs as printed on the user's machine. printf is built into the shell, so no process list shows the key."""
-    prompt = {"messages": [{"role": "user", "content": "Hello"}]} if chat else {"prompt": "Hello"}
-    url = f"{host_origin(plan)}/v1/{'chat/' if chat else ''}completions"
-    body = json.dumps({"model": served, **prompt, "max_tokens": min(512, (plan.max_model_len or 1024) // 2)})
-    headers = ["-H", "Content-Type: application/json", *(["-H", "@-"] if key else [])]
-    line = shlex.join(["curl", "-sS", "--noproxy", "*", url, *headers, "-d", body])
-    if head.host:
-        # Double quotes keep it readable; an interactive shell would expand `!` in them.
-        quoted = shlex.quote(line) if "!" in line else '"' + re.sub(r'([\\"$`])', r"\\\1", line) + '"'
-        line = f"{shlex.join(['ssh', *head.ssh_words()])} {quoted}"
-    return f"printf '%s\\n' {shlex.quote(f'Authorization: Bearer {key}')} | {line}" if key else line
-
-
-def _tunnel(plan: Plan, head: Target) -> str:
-    far_end = host_origin(plan).removeprefix("http://")
-    return shlex.join(["ssh", "-N", "-L", f"{plan.port}:{far_end}", *head.ssh_words()])
-
-
-def _origin(plan: Plan, head: Target) -> str:
-    """A remote loopback port is reached through the tunnel, at the same number."""
-    if head.host is None:
-        return host_origin(plan)
-    address = _real_name(head) if plan.address in _EVERY_ADDRESS else plan.expose or LOOPBACK
-    return f"http://{url_host(address)}:{plan.port}"
-
-
-def _real_name(head: Target) -> str:
-    """An ssh_config alias means nothing to an HTTP client."""
-    *flags, destination = head.ssh_words()
-    argv = ["ssh", "-G", *flags, "--", destination]
-    settings = ""
-    if shutil.which("ssh"):
-        settings = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False).stdout
-    found = re.search(r"^hostname (\S+)$", settings, re.MULTILINE)
-    return found[1] if found else destination.rpartition("@")[2]
+def begin(plan: Plan, facts: Facts, connections: Connections, retry: bool) -> Endpoint:
+    """The new launch, or the same plan's launch if that runs already or wins a race with it."""
+    if plan.placement.already_running and (twin := launch_named(plan.name, facts.hosts)):
+        return Endpoint(twin, connections, reused=True)
+    new_id = f"{time.time_ns() // 10**6:x}-{os.urandom(3).hex()}"
+    launch = Launch(plan, new_id, new_jobs(plan, facts), plan.digest, retry=retry, active_at=time.time())
+    records.create(launch, None)
+    driver = Driver(launch, connections, facts)
+    driver.handle(events.Begun(tuple(held for one in facts.hosts for held in own_reservations(one.host))))
+    launch = driver.launch
+    if records.refreshed(launch) is None:
+        launch = find_launch(launch.plan.name, launch.targets, connections)
+    return Endpoint(launch, connections)

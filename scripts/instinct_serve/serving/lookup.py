@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
-from instinct_serve import background
 from instinct_serve.arguments import Argument
 from instinct_serve.errors import Refusal
+from instinct_serve.formats import records
+from instinct_serve.gather import inspect_hosts
 from instinct_serve.hardware import Hardware
+from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.facts import Host
-from instinct_serve.hosts.probe import probe
 from instinct_serve.hosts.target import Target
-from instinct_serve.planning.connections import Connections
-from instinct_serve.planning.labels import Tenant, own_tenants, tenants
-from instinct_serve.planning.placement import Site
-from instinct_serve.planning.plan import Node, Plan
-from instinct_serve.serving import records
-from instinct_serve.serving.launch import Job, Launch
-from instinct_serve.serving.observe import observe
+from instinct_serve.launch import Launch
+from instinct_serve.planning.facts import HostFacts
+from instinct_serve.planning.plan import Node, Placement, Plan, ServerSpec
+from instinct_serve.planning.reservations import Reservation, own_reservations, reservations
+from instinct_serve.runtimes.seam import Job
+from instinct_serve.serving.ranks import observe
 
 
 def find_launch(name: str, targets: Sequence[Target], connections: Connections) -> Launch:
@@ -23,47 +23,60 @@ def find_launch(name: str, targets: Sequence[Target], connections: Connections) 
     recorded = _recorded(name, targets)
     if recorded and _still_there(recorded, connections):
         return recorded
-    sites = probe_sites(recorded.targets if recorded else targets, connections)
-    for site in sites:
-        if tenant := next((tenant for tenant in own_tenants(site.host) if tenant.name == name), None):
-            return launch_of(tenant, sites)
-    if recorded:
-        return recorded
-    raise _not_found(name, sites[0].host)
+    try:
+        hosts = working_hosts(recorded.targets if recorded else targets, connections)
+        if found := launch_named(name, hosts) or recorded:
+            return found
+        raise _not_found(name, hosts[0].host)
+    except Refusal as refusal:
+        if damage := records.damage(name):
+            refusal.fix = f"{damage[0]} Give --host if it runs on another machine. {refusal.fix}"
+        raise
 
 
-def probe_sites(targets: Sequence[Target], connections: Connections) -> list[Site]:
-    sites = background.each(lambda target: Site(target, probe(connections.to(target), target.label)), targets)
-    for host in (site.host for site in sites if site.host.engine.state != "running"):
-        message = f"Docker is {host.engine.state} on {host.label}. {host.engine.detail}".strip()
-        raise Refusal("docker_unavailable", message, fix="Run `validate` for the remedy.")
-    return sites
+def launches_on(targets: Sequence[Target], connections: Connections) -> list[Launch]:
+    """What the labels show, then the launches of which only the record is left."""
+    hosts, found = working_hosts(targets, connections), dict[str, Launch]()
+    for one in hosts:
+        for held in own_reservations(one.host):
+            key, among = (held.name, hosts) if held.node_count > 1 else (f"{held.name} {one.target.label}", [one])
+            found.setdefault(key, launch_of(held, among))
+    names = {launch.plan.name for launch in found.values()}
+    for launch in records.named():
+        if launch.targets[0].host in (target.host for target in targets) and launch.plan.name not in names:
+            found.setdefault(launch.plan.name, launch)
+    return list(found.values())
 
 
-def launch_of(tenant: Tenant, sites: Sequence[Site]) -> Launch:
-    """The record of this tenant's launch, or a stand-in for it made from the labels."""
-    for launch in records.named(tenant.name):
-        if tenant.job and any(job.id == tenant.job for job in launch.jobs):
-            return _reached_through(launch, sites)
+def working_hosts(targets: Sequence[Target], connections: Connections) -> tuple[HostFacts, ...]:
+    hosts = inspect_hosts(targets, connections)
+    for host in (one.host for one in hosts if one.host.engine.state != "running"):
+        message = f"{host.engine.kind.capitalize()} is {host.engine.state} on {host.label}. {host.engine.detail}"
+        raise Refusal("docker_unavailable", message.strip(), fix="Run `validate` for the remedy.")
+    return hosts
+
+
+def launch_named(name: str, hosts: Sequence[HostFacts]) -> Launch | None:
+    named = (held for one in hosts for held in own_reservations(one.host) if held.name == name)
+    return next((launch_of(held, hosts) for held in named), None)
+
+
+def launch_of(held: Reservation, hosts: Sequence[HostFacts]) -> Launch:
+    """The record of this reservation's launch, or a stand-in for it made from the labels."""
+    for launch in records.named(held.name):
+        if held.job and any(job.id == held.job for job in launch.jobs):
+            return _reached_through(launch, hosts)
     ranks = [
-        (found, site)
-        for site in sites
-        for found in [t for t in own_tenants(site.host) if t.name == tenant.name and t.digests == tenant.digests][:1]
+        (rank, one) for one in hosts for rank in [r for r in own_reservations(one.host) if _is_rank_of(r, held)][:1]
     ]
     ranks.sort(key=lambda pair: pair[0].rank)
     head, host = ranks[0][0], ranks[0][1].host
-    plan = Plan(
-        model_id=head.model_id,
-        image="",
-        hardware=next((gpu.hardware for gpu in host.gpus if gpu.index in head.gpus), Hardware("unknown", "unknown", 0)),
-        arguments=(Argument("--tensor-parallel-size", (str(head.tp or 1),)),),
-        env={},
-        nodes=tuple(_node(found, site) for found, site in ranks),
-        name=head.name,
-        port=head.port or 0,
-        expose=head.expose,
+    hardware = next((gpu.hardware for gpu in host.gpus if gpu.index in head.gpus), Hardware("unknown", "unknown", 0))
+    spec = ServerSpec(
+        head.model_id, "", (Argument("--tensor-parallel-size", (str(head.tp or 1),)),), expose=head.expose
     )
-    jobs = tuple(Job(t.job or "", claimed=True, container="" if t.job else t.container_id or "") for t, _ in ranks)
+    plan = Plan(spec, Placement(head.name, hardware, tuple(_node(*pair) for pair in ranks), head.port or 0))
+    jobs = tuple(Job(r.job or "", claimed=True, container="" if r.job else r.container_id or "") for r, _ in ranks)
     return Launch(plan, jobs=jobs, retry=False, hosts_not_named=head.node_count - len(ranks))
 
 
@@ -80,7 +93,7 @@ def _recorded(name: str, targets: Sequence[Target]) -> Launch | None:
 
 def _still_there(launch: Launch, connections: Connections) -> bool:
     try:
-        return not all(sight.vanished for sight in observe(launch, connections, log=(1, 1)))
+        return not all(seen.vanished for seen in observe(launch, connections, log=(1, 1)))
     except Refusal as refusal:
         # The other ranks of a group must stay within reach of `stop`.
         if launch.plan.is_group:
@@ -98,23 +111,26 @@ def _reached_as(launch: Launch, given: dict[str | None, Target]) -> Launch:
     return launch.with_targets(targets)
 
 
-def _reached_through(launch: Launch, sites: Sequence[Site]) -> Launch:
+def _reached_through(launch: Launch, hosts: Sequence[HostFacts]) -> Launch:
     """The same host may go by another name now."""
-    holders = {tenant.job: site.target for site in sites for tenant in own_tenants(site.host)}
+    holders = {held.job: one.target for one in hosts for held in own_reservations(one.host)}
     return launch.with_targets([holders.get(j.id, t) for j, t in zip(launch.jobs, launch.targets, strict=True)])
 
 
-def _node(tenant: Tenant, site: Site) -> Node:
-    host = site.host
-    engine = host.engine.command
-    return Node(tenant.gpus, site.target, host.user, engine, hub_cache=host.hub_cache, state_folder=host.state_folder)
+def _is_rank_of(rank: Reservation, held: Reservation) -> bool:
+    return (rank.name, rank.digests) == (held.name, held.digests) if held.node_count > 1 else rank == held
+
+
+def _node(held: Reservation, one: HostFacts) -> Node:
+    host = one.host
+    return Node(held.gpus, one.target, host.user, host.engine, hub_cache=host.hub_cache, state_folder=host.state_folder)
 
 
 def _not_found(name: str, host: Host) -> Refusal:
-    owner = next((f"{tenant.owner}'s" for tenant in tenants(host) if tenant.name == name), None)
+    owner = next((f"{held.owner}'s" for held in reservations(host) if held.name == name), None)
     if owner or any(container.name == name for container in host.containers):
         message = f"{name} on {host.label} is {owner or 'not a launch of this tool'}, so it is left alone."
         return Refusal("not_yours", message, fix="Ask its owner. `status` lists your own endpoints.")
-    yours = ", ".join(dict.fromkeys(tenant.name for tenant in own_tenants(host)))
+    yours = ", ".join(dict.fromkeys(held.name for held in own_reservations(host)))
     fix = f"Yours there: {yours}." if yours else "If it runs on another host, add --host."
     return Refusal("not_found", f"You have no endpoint named {name} on {host.label}.", fix=fix)

@@ -1,6 +1,5 @@
 """The values that a launch needs and no plan holds: the Hub token, the API key and `--env NAME`."""
 
-import json
 import os
 import secrets
 from collections.abc import Mapping
@@ -8,9 +7,7 @@ from collections.abc import Mapping
 from instinct_serve.diagnosis.logtext import redact
 from instinct_serve.errors import Refusal
 from instinct_serve.models.token import hub_token
-from instinct_serve.planning.container import API_KEY
-from instinct_serve.planning.plan import Plan
-from instinct_serve.shell import Shell
+from instinct_serve.planning.plan import API_KEY, Plan
 
 Secrets = Mapping[str, str]
 
@@ -18,19 +15,12 @@ Secrets = Mapping[str, str]
 def secrets_for(plan: Plan, kept: Secrets) -> Secrets:
     """`kept` are an earlier try's: the shell that retries may not be the one that launched."""
     known = {**os.environ, "HF_TOKEN": hub_token() or "", **kept}
-    passed = [name for name in plan.passed_env if name not in ("HF_TOKEN", API_KEY)]
+    passed = [name for name in plan.spec.passed_env if name not in ("HF_TOKEN", API_KEY)]
     if unset := [name for name in passed if name not in known]:
         message = f"The plan passes on {unset[0]}, which is not set in this shell."
         raise Refusal("usage", message, fix=f"Run `export {unset[0]}=...` first.")
     found = {name: known[name] for name in (*passed, *(["HF_TOKEN"] if known["HF_TOKEN"] else []))}
-    return found | ({API_KEY: _key(known.get(API_KEY, ""))} if plan.has_key else {})
-
-
-def container_variables(shell: Shell, engine: str, container: str) -> dict[str, str]:
-    """Whoever may inspect a container can read its environment."""
-    listed = shell.run([engine, "inspect", "-f", "{{range .Config.Env}}{{json .}}{{println}}{{end}}", container])
-    pairs = (json.loads(line).partition("=") for line in listed.stdout.splitlines() if line.startswith('"'))
-    return {name: value for name, _, value in pairs if value}
+    return found | ({API_KEY: _key(known.get(API_KEY, ""))} if plan.spec.has_key else {})
 
 
 def masked(text: str, key: str | None) -> str:

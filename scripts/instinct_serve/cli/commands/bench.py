@@ -1,16 +1,27 @@
 """Measure a running endpoint."""
 
 import argparse
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from instinct_serve.cli.endpoints import add_name_arguments, command_for, named_launch, refuse_part_of_a_group
+from instinct_serve.cli.options import (
+    add_name_arguments,
+    client_for,
+)
 from instinct_serve.cli.parser import positive_int
-from instinct_serve.errors import Refusal
-from instinct_serve.serving.bench import Load, bench
-from instinct_serve.serving.follow import Follower
+from instinct_serve.cli.text import Page
 
 EXAMPLES = ("bench vllm-qwen3-32b", "bench vllm-qwen3-32b --concurrency 1,16,128 --input-len 4096")
 _MOST_LEVELS = 12
+_WIDTH = 40
+_COLUMNS = {
+    "At once": "concurrency",
+    "First token, ms": "time_to_first_token_ms",
+    "p99": "time_to_first_token_p99_ms",
+    "Per token, ms": "time_per_token_ms",
+    "Tokens/s": "output_tokens_per_s",
+    "Failed": "failed",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,16 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    with named_launch(options) as (launch, connections):
-        refuse_part_of_a_group(launch)
-        standing = Follower(launch, connections, mend=False).follow(0)
-        name, state = launch.plan.name, standing.launch.state
-        if state != "ready" or standing.api is None:
-            verb = "wait" if state == "starting" else "diagnose"
-            fix = "Only a ready endpoint can be measured."
-            raise Refusal("not_ready", f"The state of {name} is {state}.", fix, next=command_for(verb, launch))
-        load = Load(options.concurrency, options.input_len, options.output_len, options.rounds)
-        return {"name": name, "model_id": launch.plan.model_id, **bench(standing.api, load)}
+    with client_for(options) as client:
+        return client.get(options.name).bench(
+            options.concurrency, options.input_len, options.output_len, options.rounds
+        )
 
 
 def _levels(text: str) -> list[int]:
@@ -40,3 +45,31 @@ def _levels(text: str) -> list[int]:
     if not 0 < len(levels) <= _MOST_LEVELS:
         raise argparse.ArgumentTypeError(f"give 1 to {_MOST_LEVELS} numbers, such as 1,8,32")
     return levels
+
+
+def show(page: Page, result: Mapping[str, Any]) -> None:
+    if "levels" not in result:
+        page.bullets("Evidence", result.get("evidence", ()))
+        return
+    levels = result["levels"]
+    page.line(f"{result['name']}: {result['input_tokens']} tokens in, {result['output_tokens']} out; medians\n", "bold")
+    page.table(list(_COLUMNS), ([level[key] for key in _COLUMNS.values()] for level in levels))
+    _chart(
+        page,
+        "Output tokens a second",
+        [(f"{one['concurrency']} at once", one["output_tokens_per_s"]) for one in levels],
+    )
+    speed, limit = result["single_stream_tokens_per_s"], result["bandwidth_limit_tokens_per_s"]
+    if speed and limit:
+        _chart(page, "One stream against memory bandwidth, tokens a second", [("measured", speed), ("limit", limit)])
+    fallbacks = [
+        f"{one['name']}: {one['evidence'].rstrip('.')}. {one['fix']}" for one in result.get("slow_fallbacks", ())
+    ]
+    page.bullets("Slow fallbacks", fallbacks, "bold yellow")
+
+
+def _chart(page: Page, title: str, bars: Sequence[tuple[str, float]]) -> None:
+    longest = max(value for _, value in bars) or 1
+    page.line(f"\n{title}", "bold")
+    for label, value in bars:
+        page.line(f"  {label:>12} {'#' * max(1, round(_WIDTH * value / longest))} {value:,.1f}")

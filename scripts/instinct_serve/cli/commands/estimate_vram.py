@@ -1,22 +1,23 @@
 """Predict a model's memory without downloading it."""
 
 import argparse
-from contextlib import closing
 from typing import Any
 
+from instinct_serve import invocation
 from instinct_serve.arguments import Argument, find, layer, parse_arguments, render, without
-from instinct_serve.cli import invocation
-from instinct_serve.cli.host_options import add_host_arguments, host_words, targets
+from instinct_serve.cli.options import (
+    add_host_arguments,
+    client_for,
+)
 from instinct_serve.cli.parser import positive_float, positive_int
+from instinct_serve.cli.text import Page
+from instinct_serve.cli.views.memory import draw_memory
 from instinct_serve.errors import Refusal
-from instinct_serve.hardware import GIB, Hardware, named_hardware
-from instinct_serve.models.checkpoint import Checkpoint
-from instinct_serve.models.fit import EngineSettings, Fit, demand_of, estimate_fit, settings_from
-from instinct_serve.models.names import DEFAULT_MODEL, is_folder, normalize_model
-from instinct_serve.models.overhead import utilization
-from instinct_serve.models.parallel import split_problem
-from instinct_serve.models.sources import load_checkpoint
-from instinct_serve.versions import Version, format_version, image_version, parse_version
+from instinct_serve.estimate import Estimate
+from instinct_serve.hardware import GIB
+from instinct_serve.hosts.target import host_flags
+from instinct_serve.models.names import DEFAULT_MODEL, normalize_model
+from instinct_serve.planning.request import Request
 
 EXAMPLES = (
     "estimate-vram --model-id Qwen/Qwen3-32B --gpu mi300x",
@@ -31,9 +32,15 @@ _ENGINE_FLAGS = {
     "--max-num-batched-tokens": ("TOKENS", "sliding windows hold these as well"),
     "--hf-overrides": ("JSON", "changes to the model's config"),
 }
-# No device is near this; a larger figure was given in MiB or bytes.
-_MOST_VRAM_GB = 4096
 _GPUS_IN_A_NODE = 8
+_SOURCES = {
+    "hub": "the Hub",
+    "folder": "the folder",
+    "host_cache": "the host's cache",
+    "remembered": "an earlier look at the Hub",
+    "bundled": "this tool's own figures",
+}
+_VERDICTS = {"go": "fits", "tight": "tight: graph capture may run out of memory", "no": "do not launch"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,40 +67,18 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if options.model is not None and options.model_id is not None:
         raise Refusal("usage", "The model is named twice.", "Give either MODEL or --model-id.")
     named = options.model if options.model_id is None else options.model_id
-    model = normalize_model(DEFAULT_MODEL if named is None else named)
-    arguments = _engine_arguments(options)
-    settings = settings_from(arguments, _version(options.vllm_version))
-    checkpoint, hardware = _gather(model, options)
-
-    demand = demand_of(checkpoint, settings, *([hardware.vram_gb] if hardware else []))
-    fit = estimate_fit(checkpoint, hardware.vram_gb, settings, hardware.gfx) if hardware else None
-    no_gpu = "No Instinct GPU was found, so there is no fit. Give --gpu NAME, --vram-gb N or --host."
-    refused = [f"vLLM would not start. {why}"] if (why := split_problem(checkpoint, settings)) else []
-    result = {
-        "model_id": checkpoint.model_id,
-        "revision": checkpoint.revision,
-        "source": checkpoint.source,
-        "precision": checkpoint.precision,
-        "weight_memory_gb": round(checkpoint.weight_bytes / GIB, 2),
-        "cache_layout": demand.layout.describe(),
-        "kv_cache_bytes_per_token": demand.kv_cache_bytes_per_token,
-        "kv_cache_bytes_per_request_per_gpu": demand.kv_cache_bytes_per_request_per_gpu,
-        "max_model_len": demand.max_model_len,
-        "tensor_parallel_size": settings.tp,
-        "gpu_memory_utilization": utilization(settings),
-        "vllm_version": format_version(settings.vllm_version) if settings.vllm_version else None,
-        "fit": fit.to_json() | ({"verdict": "no"} if refused else {}) if fit else None,
-        "warnings": [*refused, *(fit.warnings if fit else (*demand.warnings, no_gpu))],
-    }
+    model, raw = normalize_model(DEFAULT_MODEL if named is None else named), render(_engine_arguments(options))
+    request = Request(model, gpu=options.gpu, hf_cache=options.hf_cache, offline=options.offline, vllm_args=raw)
+    with client_for(options) as client:
+        found = client.estimate(request, options.vram_gb, options.vllm_version)
     # `plan` takes a GPU's name, not a bare size.
-    if fit and (options.host or not options.vram_gb):
-        result["next"] = _plan_command(checkpoint, options, arguments, settings, fit, works=not refused)
-    return result
+    has_next = found.check.fit and (options.host or not options.vram_gb)
+    return found.to_dict() | ({"next": _plan_command(found, options, host_flags(client.targets))} if has_next else {})
 
 
 def _engine_arguments(options: argparse.Namespace) -> tuple[Argument, ...]:
     values = {flag: getattr(options, flag[2:].replace("-", "_")) for flag in _ENGINE_FLAGS}
-    values["--tensor-parallel-size"] = options.tp
+    values |= {"--tensor-parallel-size": options.tp, "--revision": options.revision or None}
     if dtype := values["--kv-cache-dtype"]:
         values["--kv-cache-dtype"] = {"bf16": "bfloat16", "fp16": "float16"}.get(dtype.lower(), dtype.lower())
     own = [Argument(flag, (str(value),)) for flag, value in values.items() if value is not None]
@@ -104,58 +89,58 @@ def _engine_arguments(options: argparse.Namespace) -> tuple[Argument, ...]:
     return layer(own, raw)
 
 
-def _version(text: str | None) -> Version | None:
-    if text is None or text.strip().lower().rpartition(":")[2] in ("latest", "nightly"):
-        return None
-    if version := parse_version(text) or image_version(text):
-        return version
-    raise Refusal("usage", f"{text[:80]!r} is not a vLLM version.", "Give --vllm-version one such as 0.33.0.")
-
-
-def _gather(model: str, options: argparse.Namespace) -> tuple[Checkpoint, Hardware | None]:
-    hardware = named_hardware(options.gpu) if options.gpu is not None else None
-    if options.vram_gb:
-        if options.vram_gb > _MOST_VRAM_GB:
-            raise Refusal("usage", f"--vram-gb is above {_MOST_VRAM_GB}.", "Give one GPU's memory in GiB, such as 192.")
-        hardware = Hardware("unknown", "unknown", options.vram_gb)
-    where = {"revision": options.revision, "offline": options.offline}
-    # With the GPU given, only a folder or --host itself is a reason to connect.
-    if hardware and not options.host and not (is_folder(model) and host_words(options)):
-        return load_checkpoint(model, hub_cache=options.hf_cache, **where), hardware
-
-    from instinct_serve.hosts.connect import open_shell
-    from instinct_serve.hosts.probe import probe
-
-    target = targets(options)[0]
-    with closing(open_shell(target)) as shell:
-        host = probe(shell, target.label)
-        checkpoint = load_checkpoint(model, shell=shell, hub_cache=options.hf_cache or host.hub_cache, **where)
-    usable = [gpu for gpu in host.gpus if gpu.allowed] or host.gpus
-    return checkpoint, hardware or min((gpu.hardware for gpu in usable), key=lambda kind: kind.vram_gb, default=None)
-
-
-def _plan_command(
-    checkpoint: Checkpoint,
-    options: argparse.Namespace,
-    arguments: tuple[Argument, ...],
-    settings: EngineSettings,
-    fit: Fit,
-    works: bool,
-) -> str:
+def _plan_command(found: Estimate, options: argparse.Namespace, hosts: list[str]) -> str:
     """Plan what was estimated. Where that cannot work, `plan` is left to choose the TP among more GPUs."""
-    too_long = (settings.max_model_len or 0) > fit.native_max_model_len and not settings.allow_long
-    too_small = fit.verdict == "no" or (settings.max_model_len and fit.context_limited and not too_long)
-    works = works and not too_small
-    gpus = (settings.tp if works else max(fit.min_tp_required or 0, _GPUS_IN_A_NODE)) * settings.pp * settings.dp
-    where = _gpu_words(options.gpu, gpus) if options.gpu and not options.host else host_words(options)
+    check, settings = found.check, found.settings
+    assert check.fit
+    works = not check.code or (check.too_long and check.code == "does_not_fit" and check.fit.verdict != "no")
+    gpus = (settings.tp if works else max(check.fit.min_tp_required or 0, _GPUS_IN_A_NODE)) * settings.pp * settings.dp
+    where = _gpu_words(options.gpu, gpus) if options.gpu and not options.host else hosts
     where += ["--hf-cache", options.hf_cache] if options.hf_cache else []
     where += ["--image", options.vllm_version.strip()] if "/" in (options.vllm_version or "") else []
-    left_open = ["--tensor-parallel-size"] * (not works) + ["--max-model-len"] * too_long
-    raw = render(without(arguments, *left_open)) + (["--revision", options.revision] if options.revision else [])
-    offline = ["--offline"] if options.offline else []
-    return invocation.command("plan", checkpoint.model_id, *where, *offline, *(["--", *raw] if raw else []))
+    where += ["--offline"] * options.offline
+    raw = render(
+        without(found.arguments, *["--tensor-parallel-size"] * (not works), *["--max-model-len"] * check.too_long)
+    )
+    return invocation.command("plan", found.checkpoint.model_id, *where, *(["--", *raw] if raw else []))
 
 
 def _gpu_words(name: str, gpus: int) -> list[str]:
     nodes = -(-gpus // _GPUS_IN_A_NODE)
     return ["--gpu", name, "--gpu-count", str(-(-gpus // nodes)), *(["--nodes", str(nodes)] if nodes > 1 else [])]
+
+
+def show(page: Page, result: dict[str, Any]) -> None:
+    if "weight_memory_gb" not in result:
+        return
+    request_gb = result["kv_cache_bytes_per_request_per_gpu"] / GIB
+    version = result["vllm_version"] or "newest"
+    page.pairs(
+        result["model_id"],
+        [
+            ("Weights", f"{result['weight_memory_gb']:.1f} GiB, {result['precision']} ({_SOURCES[result['source']]})"),
+            ("Layers", result["cache_layout"]),
+            ("Cache per token", f"{result['kv_cache_bytes_per_token'] / 1024:,.1f} KiB in BF16, whole model"),
+            ("Cache per request", f"{request_gb:.2f} GiB on each GPU at {result['max_model_len']:,} tokens"),
+            (
+                "vLLM",
+                f"{version}, TP {result['tensor_parallel_size']}, {result['gpu_memory_utilization']:.0%} of memory",
+            ),
+        ],
+    )
+    if fit := result["fit"]:
+        draw_memory(page, fit)
+        page.line()
+        page.pairs("Fit", _fit_rows(fit))
+    page.bullets("Warnings", result["warnings"], "yellow")
+
+
+def _fit_rows(fit: dict[str, Any]) -> list[tuple[str, object]]:
+    length, with_fp8 = fit["recommended_max_model_len"], fit["max_seq_len_fp8_kv"]
+    of_asked = f" of {fit['max_model_len']:,}" if fit["context_limited"] else ""
+    return [
+        ("Verdict", _VERDICTS[fit["verdict"]]),
+        ("Context", f"{length:,}{of_asked} tokens" if length else None),
+        ("With an FP8 cache", f"{with_fp8:,} tokens" if with_fp8 > length else None),
+        ("Smallest TP", fit["min_tp_required"] or "none holds it; look for a quantized checkpoint"),
+    ]

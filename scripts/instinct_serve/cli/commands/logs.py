@@ -1,14 +1,16 @@
 """Show the end of an endpoint's log."""
 
 import argparse
+from collections.abc import Mapping
 from typing import Any
 
-from instinct_serve.cli.endpoints import add_name_arguments, command_for, named_launch
+from instinct_serve.cli.options import (
+    add_name_arguments,
+    client_for,
+)
 from instinct_serve.cli.parser import positive_int
-from instinct_serve.serving import records
-from instinct_serve.serving.failure import output_of
-from instinct_serve.serving.observe import WHOLE_LOG, observe
-from instinct_serve.serving.secrets import masked
+from instinct_serve.cli.text import Page
+from instinct_serve.runtimes.seam import WHOLE_LOG
 
 EXAMPLES = ("logs vllm-qwen3-32b", "logs vllm-qwen3-32b --tail 500 --host me@gpu-box")
 _DEFAULT_LINES = 50
@@ -21,19 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    count = min(options.tail or _DEFAULT_LINES, WHOLE_LOG[0])
-    with named_launch(options) as (launch, connections):
-        logs = [output_of(sight) for sight in observe(launch, connections, log=(count, WHOLE_LOG[1]))]
-    key, lines, cut = records.api_key(launch), [], False
-    for rank, live in enumerate(logs):
-        kept = live or (records.read_text(launch, records.log_name(len(launch.tried), rank)) or "").splitlines()
-        shown = [masked(line, key) for line in kept[-count:]]
-        if not (options.tail or options.as_text):
-            shown = _last(shown, _JSON_CHARACTERS // len(logs))
-        cut |= len(shown) < len(kept) or len(kept) >= count
-        lines += [f"[{launch.targets[rank].label}] {line}" for line in shown] if launch.plan.is_group else shown
-    more = {"next": command_for("logs", launch, "--tail", "500")} if cut and not options.tail else {}
-    return {"name": launch.plan.name, "lines": lines, **more}
+    count = options.tail or _DEFAULT_LINES
+    with client_for(options) as client:
+        endpoint = client.get(options.name)
+        logs, lines, cut = endpoint.logs(count), [], False
+    for log, target in zip(logs, endpoint.targets, strict=True):
+        shown = log if options.tail or options.as_text else _last(log, _JSON_CHARACTERS // len(logs))
+        cut |= len(shown) < len(log) or len(log) >= count
+        lines += [f"[{target.label}] {line}" for line in shown] if len(logs) > 1 else shown
+    more = {"next": endpoint.command("logs", "--tail", "500")} if cut and not options.tail else {}
+    return {"name": endpoint.name, "lines": lines, **more}
 
 
 def _last(lines: list[str], characters: int) -> list[str]:
@@ -44,3 +43,7 @@ def _last(lines: list[str], characters: int) -> list[str]:
             break
         kept.append(line[:400])
     return kept[::-1]
+
+
+def show(page: Page, result: Mapping[str, Any]) -> None:
+    page.line("\n".join(result["lines"]) or "The log is empty.")

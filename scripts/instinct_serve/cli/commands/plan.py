@@ -4,11 +4,17 @@ import argparse
 import json
 from typing import Any
 
-from instinct_serve.cli import invocation
+from instinct_serve import invocation
+from instinct_serve.cli.options import (
+    add_plan_arguments,
+    agreed,
+    client_for,
+    request_of,
+    without,
+)
 from instinct_serve.cli.output import is_stdout, save_output
 from instinct_serve.cli.parser import one_line
-from instinct_serve.cli.plan_options import add_plan_arguments, checked, hosts_of, planned_from
-from instinct_serve.planning.connections import Connections
+from instinct_serve.cli.views.plan import show as show
 
 EXAMPLES = (
     "plan --gpu mi300x",
@@ -24,27 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    hosts = hosts_of(options)
-    with Connections(hosts) as connections:
-        planned = checked(planned_from(options, hosts, connections), options)
-    from instinct_serve.planning.plan_json import origins, plan_to_json
-
-    result = plan_to_json(planned.plan, every_command=options.explain)
-    saved = json.dumps(result, indent=2) + "\n"
-    launch = invocation.without(options.argv, ["--explain"], ["--out", "--gpu", "--gpu-count", "--nodes"])
+    with client_for(options) as client:
+        plan = client.plan(request_of(options))
+    result = plan.to_dict(options.explain)
+    saved = (
+        json.dumps({key: result[key] for key in result if key not in ("origins", "already_running")}, indent=2) + "\n"
+    )
+    launch = without(options.argv, ["--explain"], ["--out", "--gpu", "--gpu-count", "--nodes"])
     if options.out and not is_stdout(options.out):
         result["file"] = save_output(options.out, saved)
-        switches = {"--offline": options.offline, "--force": options.force, "--replace": planned.plan.replaces}
+        switches = {"--offline": options.offline, "--force": options.force, "--replace": plan.placement.replaces}
         launch = ["--plan", result["file"], *(switch for switch, is_on in switches.items() if is_on)]
     elif options.out and options.as_text:
         result["content"] = saved  # a program's result is the plan already
-    if options.explain:
-        result["origins"] = origins(planned.plan)
-    if planned.running:
-        result["already_running"] = True
-    if hosts:
-        result["next"] = invocation.command("up", *invocation.agreed(launch, options.as_text))
-    elif not planned.plan.is_group:
+    if options.gpu is None:
+        result["next"] = invocation.command("up", *agreed(launch, options.as_text))
+    elif not plan.is_group:
         # Hardware that is not at hand has no launch to agree to yet, and a group would need its hosts' names.
-        result["next"] = invocation.command("up", *invocation.without(launch, ["--offline"], []))
+        result["next"] = invocation.command("up", *without(launch, ["--offline"], []))
     return result

@@ -1,10 +1,14 @@
 """Stop one of the user's endpoints, or a launch that is still preparing, and free its GPUs."""
 
 import argparse
+from collections.abc import Mapping
 from typing import Any
 
-from instinct_serve.cli.endpoints import add_name_arguments, named_launch
-from instinct_serve.serving.teardown import stop, stop_dead_predecessors
+from instinct_serve.cli.options import (
+    add_name_arguments,
+    client_for,
+)
+from instinct_serve.cli.text import Page
 
 EXAMPLES = ("stop vllm-qwen3-32b", "stop vllm-qwen3-32b --host me@gpu-box")
 
@@ -14,13 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    with named_launch(options) as (found, connections):
-        launch = stop(found, connections)
-        still_serving = stop_dead_predecessors(launch, connections)
-    warnings = []
-    if launch.hosts_not_named:
-        warnings.append(f"It still has ranks on {launch.hosts_not_named} more hosts: run `stop` with --host for each.")
-    if still_serving:
-        warnings.append("The launch that it was to replace still runs under this name: run `stop` again to end it.")
-    hosts = [target.label for target in launch.targets]
-    return {"name": launch.plan.name, "state": "stopped", "hosts": hosts, "warnings": warnings}
+    with client_for(options) as client:
+        return client.get(options.name).stop()
+
+
+def show(page: Page, result: Mapping[str, Any]) -> None:
+    page.line(f"Stopped {result['name']} on {', '.join(result['hosts'])}.")
+    page.bullets("Warnings", result.get("warnings", ()), "bold yellow")

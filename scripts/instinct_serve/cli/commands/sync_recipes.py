@@ -3,16 +3,15 @@
 import argparse
 from typing import Any
 
-from instinct_serve.errors import Refusal
-from instinct_serve.recipes.cache import Cache, cache_path, read_cache
-from instinct_serve.recipes.sync import SOURCE, sync
+from instinct_serve.api import Client
+from instinct_serve.cli.text import Page
+from instinct_serve.recipes.sync import SOURCE
 
 EXAMPLES = (
     "sync-recipes",
     "sync-recipes --force",
     "sync-recipes --source ~/recipes --image vllm/vllm-openai-rocm:v0.33.0",
 )
-_SKIPPED_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,23 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    try:
-        synced = sync(options.source, options.image, force=options.force, offline=options.offline)
-    except Refusal as refusal:
-        if refusal.code == "usage" or (old := read_cache()) is None:
-            raise
-        refusal.message += " The old cache stays in use."
-        return _describe(old, refreshed=False) | refusal.to_json()
-    return _describe(synced.cache, synced.refreshed) | {"warnings": list(synced.warnings)}
+    return Client.sync_recipes(options.source, options.image, options.force, options.offline)
 
 
-def _describe(cache: Cache, refreshed: bool) -> dict[str, Any]:
-    return {
-        "refreshed": refreshed,
-        "fetched_at": cache.fetched_at,
-        "docker_image": cache.docker_image,
-        "model_count": len(cache.recipes),
-        "skipped": list(cache.skipped[:_SKIPPED_SHOWN]),
-        "skipped_count": len(cache.skipped),
-        "cache": str(cache_path()),
-    }
+def show(page: Page, result: dict[str, Any]) -> None:
+    if "fetched_at" not in result:
+        return
+    unchanged = "Recipes in use" if "error" in result else "Recipes are under 24 hours old; --force syncs them anyway"
+    rows = {"Recipes": "model_count", "Image": "docker_image", "Fetched": "fetched_at", "Cache": "cache"}
+    title = "Recipes synced" if result["refreshed"] else unchanged
+    page.pairs(title, ((name, result[key]) for name, key in rows.items()))
+    skipped = [f"{entry['recipe']}: {entry['why']}" for entry in result["skipped"]]
+    if more := result["skipped_count"] - len(skipped):
+        skipped.append(f"{more} more, named in the cache under `skipped`")
+    page.bullets("Skipped", skipped)
+    page.bullets("Warnings", result.get("warnings", []), "yellow")

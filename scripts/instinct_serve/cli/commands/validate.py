@@ -1,20 +1,19 @@
 """Check that the host can serve."""
 
 import argparse
-from contextlib import closing
 from typing import Any
 
-from instinct_serve.cli import invocation
-from instinct_serve.cli.host_options import add_host_arguments, host_words, targets
+from instinct_serve import invocation
+from instinct_serve.cli.options import (
+    add_host_arguments,
+    client_for,
+)
 from instinct_serve.cli.parser import positive_float
-from instinct_serve.errors import Refusal
-from instinct_serve.hosts.autofix import auto_fix
-from instinct_serve.hosts.checks import Needs, validate
-from instinct_serve.hosts.connect import open_shell
-from instinct_serve.hosts.probe import probe
-from instinct_serve.models.token import hub_token
+from instinct_serve.cli.text import Page
+from instinct_serve.hosts.target import host_flags
 
 EXAMPLES = ("validate", "validate --host me@gpu-box --auto-fix", "validate --hf-cache /data/models --download-gb 640")
+_SECTIONS = (("errors", "Errors", "bold red"), ("warnings", "Warnings", "yellow"), ("fixes_applied", "Fixed", "green"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,21 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    target = targets(options)[0]
-    needs = Needs((options.image or "").strip() or None, options.download_gb, hub_token() is not None)
-    with closing(open_shell(target)) as shell:
-        report = validate(probe(shell, target.label, options.hf_cache), needs)
-        report, fixes = auto_fix(shell, report) if options.auto_fix else (report, [])
-    result = {
-        "host": target.label,
-        "ready": report.ready,
-        "errors": [finding.to_json() for finding in report.errors],
-        "warnings": [finding.to_json() for finding in report.warnings],
-        "fixes_applied": [fix.to_json() for fix in fixes],
-    }
-    if not report.ready:
-        first = report.errors[0]
-        return Refusal(first.code, first.message, first.fix, **result).to_json()
-    chosen = (("--image", needs.image), ("--hf-cache", options.hf_cache))
-    carried = [f"{flag}={value}" for flag, value in chosen if value]
-    return result | {"next": invocation.command("plan", *carried, *host_words(options))}
+    image = (options.image or "").strip() or None
+    with client_for(options) as client:
+        result = client.validate(image, options.hf_cache, options.download_gb, options.auto_fix)
+    carried = [f"{flag}={value}" for flag, value in (("--image", image), ("--hf-cache", options.hf_cache)) if value]
+    return result | {"next": invocation.command("plan", *carried, *host_flags(client.targets))}
+
+
+def show(page: Page, result: dict[str, Any]) -> None:
+    if "ready" not in result:
+        return
+    verdict, style = ("Ready", "bold green") if result["ready"] else ("Not ready", "bold red")
+    page.line(f"{verdict} to serve on {result['host']}.", style)
+    for key, title, style in _SECTIONS:
+        page.bullets(
+            title, [f"{entry['check']}: {entry['message']}\n    {entry['fix']}" for entry in result[key]], style
+        )

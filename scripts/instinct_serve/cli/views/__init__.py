@@ -1,1 +1,1 @@
-"""One module for each command: show(page, result) draws the JSON result for people."""
+"""What several commands draw."""

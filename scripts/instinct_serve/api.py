@@ -1,0 +1,229 @@
+"""The Python API. Every command is a call to it."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instinct_serve import invocation
+from instinct_serve.errors import Refusal
+from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.target import Target, targets_of
+
+# The rest is imported where it is used, while the connections are being made.
+if TYPE_CHECKING:
+    from instinct_serve import Endpoint, Plan, Request, Status
+    from instinct_serve.diagnosis.causes import Diagnosis
+    from instinct_serve.estimate import Estimate
+    from instinct_serve.hosts.facts import Host
+    from instinct_serve.planning.facts import Facts
+    from instinct_serve.runtimes.exports import Export
+
+# A plan that is launched later than this is checked against its hosts again.
+_FRESH_SECONDS = 2
+
+
+class Client:
+    """Owns the connections to `hosts`: ROCM_SSH_HOST's if there are none, else this machine. Failures raise Refusal."""
+
+    def __init__(
+        self,
+        hosts: Sequence[str] = (),
+        ssh_config: str | os.PathLike[str] | None = None,
+        ssh_backend: str | None = None,
+    ) -> None:
+        self._named = [hosts] if isinstance(hosts, str) else [*hosts]
+        self._ssh = os.path.abspath(os.path.expanduser(ssh_config)) if ssh_config else None, ssh_backend
+        self.targets = targets_of(self._named, *self._ssh)
+        if len(set(self.targets)) < len(self.targets):
+            raise Refusal("usage", "The same host is named twice.", fix="Give --host once for each node.")
+        self._connections = Connections()
+        self._decided: tuple[Plan, Facts, float] | None = None
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Endpoints go on running."""
+        self._connections.close()
+
+    def plan(self, request: Request) -> Plan:
+        """Decide everything and change nothing."""
+        return self._checked(*self._decide(request))
+
+    def load(
+        self, file: str | os.PathLike[str], replace: bool = False, force: bool = False, offline: bool = False
+    ) -> Plan:
+        """A saved plan, if it still holds. It is for its own hosts, unless this client was given some."""
+        from instinct_serve.formats.saved_plans import read_plan
+
+        saved = read_plan(Path(file).expanduser()).with_placement(force=force, offline=offline)
+        return self._resume(saved, is_saved=True, replacing=replace)
+
+    def check(self, plan: Plan) -> Plan:
+        """The plan as `up` would launch it now. Raises what `up` would raise before it changes anything."""
+        from instinct_serve.planning.readiness import refuse_download_offline
+
+        if not (self._decided and self._decided[0] is plan and time.monotonic() - self._decided[2] < _FRESH_SECONDS):
+            plan = self._resume(plan, is_saved=False)
+        if self._decided and plan.placement.offline and not plan.placement.already_running:
+            for one in self._decided[1].hosts:
+                refuse_download_offline(plan, one)
+        return plan
+
+    def up(self, plan: Plan, retry: bool = True) -> Endpoint:
+        """Begin the launch, or find it running. It goes on without this process; `wait` follows it."""
+        plan = self.check(plan)
+        from instinct_serve.serving.endpoint import begin
+
+        assert self._decided
+        facts, self._decided = self._decided[1], None
+        return begin(plan, facts, self._connections, retry)
+
+    def get(self, name: str) -> Endpoint:
+        """One that was launched from this machine is found on any host."""
+        from instinct_serve.planning.request import check_name
+        from instinct_serve.serving.endpoint import Endpoint
+        from instinct_serve.serving.lookup import find_launch
+
+        return Endpoint(find_launch(check_name(name.strip()), self.targets, self._connections), self._connections)
+
+    def list(self) -> builtins.list[Status]:
+        """The user's endpoints on these hosts."""
+        self._connect(self.targets)
+        from instinct_serve.serving.listing import statuses_on
+
+        return statuses_on(self.targets, self._connections)
+
+    def export(self, request: Request, tool: str) -> Export:
+        """The plan as a file for `compose` or `kubernetes`."""
+        plan, facts = self._decide(request)
+        from instinct_serve.runtimes.exports import export
+
+        return export(plan, tool, any(plan.spec.model in one.checkpoints for one in facts.hosts))
+
+    def estimate(self, request: Request, vram_gb: float | None = None, vllm_version: str | None = None) -> Estimate:
+        """A model's memory with exactly these settings, and no recipe's."""
+        from instinct_serve.estimate import estimate
+
+        return estimate(request, vram_gb, vllm_version, self._only_host(), bool(self._named), self._connections)
+
+    def detect(self) -> dict[str, Any]:
+        from instinct_serve.formats.reports import detected
+
+        return detected(self._inspect())
+
+    def validate(
+        self, image: str | None = None, hf_cache: str | None = None, download_gb: float = 0, auto_fix: bool = False
+    ) -> dict[str, Any]:
+        from instinct_serve.formats.reports import validated
+        from instinct_serve.hosts import autofix, checks
+        from instinct_serve.hosts.findings import Needs
+        from instinct_serve.models.token import hub_token
+
+        host = self._inspect(hf_cache)
+        report, shell = checks.validate(host, Needs(image, download_gb, bool(hub_token()))), self._connections.to
+        return validated(host, *(autofix.auto_fix(shell(self.targets[0]), report) if auto_fix else (report, [])))
+
+    def models(
+        self, text: str = "", gpu: str | None = None, gpu_count: int | None = None, offline: bool = False
+    ) -> dict[str, Any]:
+        """What can be served on the host, or on `gpu_count` of `gpu`."""
+        from instinct_serve.formats.model_list import listed, usual_gpus
+        from instinct_serve.hardware import named_hardware
+        from instinct_serve.recipes.catalog import load_catalog
+
+        if gpu is None and gpu_count:
+            raise Refusal("usage", "--gpu-count goes with --gpu.", "Add --gpu NAME, or leave it out to read the host.")
+        self._refuse_both(gpu)
+        hardware, count = usual_gpus(self._inspect()) if gpu is None else (named_hardware(gpu), gpu_count or 1)
+        return listed(load_catalog(offline), hardware, count, text)
+
+    @staticmethod
+    def diagnose(log: Iterable[str], exit_code: int | None = None) -> Diagnosis:
+        """The cause of a failure, from a log or its lines."""
+        from instinct_serve.diagnosis.causes import Circumstances, diagnose
+
+        # Python and Ray report a signal as its negative number, a shell and an engine as 128 plus it.
+        circumstances = Circumstances(exit_code=128 - exit_code if exit_code and exit_code < 0 else exit_code)
+        return diagnose(log.splitlines() if isinstance(log, str) else log, circumstances)
+
+    @staticmethod
+    def sync_recipes(
+        source: str | None = None, image: str | None = None, force: bool = False, offline: bool = False
+    ) -> dict[str, Any]:
+        from instinct_serve.recipes.sync import sync_and_report
+
+        return sync_and_report(source, image, force, offline)
+
+    @staticmethod
+    def install_skill(folder: str | os.PathLike[str] = "~/.claude/skills") -> Path:
+        from instinct_serve.installing import install_skill
+
+        return install_skill(Path(os.path.expanduser(folder)).absolute())
+
+    def _decide(self, request: Request) -> tuple[Plan, Facts]:
+        self._refuse_both(request.gpu)
+        targets = self._connect(self.targets if request.gpu is None else ())
+        from instinct_serve.gather import Gatherer, completed
+        from instinct_serve.planning.decide import decide
+
+        request = completed(request, targets)
+        gatherer = Gatherer(request, targets, self._connections)
+        return gatherer.answer(lambda facts: decide(request, facts)), gatherer.facts
+
+    def _resume(self, plan: Plan, is_saved: bool, replacing: bool = False) -> Plan:
+        own = [node.target for node in plan.nodes if node.target and not self._named]
+        config, backend = self._ssh
+        targets = [replace(one, ssh_config=config or one.ssh_config, backend=backend or one.backend) for one in own]
+        self._connect(targets or self.targets)
+        from instinct_serve.gather import gather_for
+        from instinct_serve.planning.resume import resume
+
+        facts = gather_for(plan, targets or self.targets, self._connections)
+        return self._checked(resume(plan, facts, is_saved, replacing), facts)
+
+    def _checked(self, plan: Plan, facts: Facts) -> Plan:
+        """Adds the hosts' warnings to the plan, and refuses a host that is not ready."""
+        from instinct_serve.planning.readiness import readiness
+
+        report = readiness(plan, facts)
+        if report.warnings:
+            fix = ["--auto-fix"] * any(finding.check == "numa_balancing" for finding in report.warnings)
+            advice = (
+                f"For the host's warnings, run: {invocation.command('validate', *facts.hosts[0].target.flags(), *fix)}"
+            )
+            plan = plan.noting(*(finding.message for finding in report.warnings), advice)
+        if report.errors and not plan.placement.already_running:
+            first, errors = report.errors[0], [error.to_json() for error in report.errors]
+            raise Refusal(first.code, first.message, first.fix, **plan.to_dict(), ready=False, errors=errors)
+        self._decided = (plan, facts, time.monotonic()) if facts.hosts else None
+        return plan
+
+    def _connect(self, targets: Sequence[Target]) -> Sequence[Target]:
+        for target in targets:
+            self._connections.to(target)
+        return targets
+
+    def _inspect(self, hf_cache: str | None = None) -> Host:
+        shell = self._connections.to(self._only_host())
+        from instinct_serve.runtimes import inspect_host
+
+        return inspect_host(shell, self.targets[0].label, hf_cache)
+
+    def _only_host(self) -> Target:
+        if len(self.targets) > 1:
+            raise Refusal("usage", "This command takes one host, and several are named.", fix="Run it once for each.")
+        return self.targets[0]
+
+    def _refuse_both(self, gpu: str | None) -> None:
+        if gpu is not None and self._named:
+            raise Refusal("usage", "--gpu describes hardware that is not at hand, and --host names some.", "Give one.")

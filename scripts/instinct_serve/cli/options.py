@@ -1,0 +1,134 @@
+"""The flags that several commands share, and the client and request that they stand for."""
+
+import argparse
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+from instinct_serve.api import Client
+from instinct_serve.cli.parser import one_line, positive_int
+from instinct_serve.hosts.target import BACKENDS
+from instinct_serve.models.names import DEFAULT_MODEL
+from instinct_serve.progress import report
+
+if TYPE_CHECKING:
+    from instinct_serve import Request
+
+
+def add_host_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    more = "; repeat it for several nodes" if several else ""
+    group = parser.add_argument_group("host")
+    group.add_argument(
+        "--host",
+        action="append",
+        metavar="[USER@]HOST[:PORT]",
+        help=f"the GPU host or its ssh_config alias{more} (default: ROCM_SSH_HOST, else this machine)",
+    )
+    group.add_argument("--ssh-config", metavar="FILE", help="read this file in place of ~/.ssh/config")
+    group.add_argument(
+        "--ssh-backend",
+        type=str.lower,
+        choices=BACKENDS,
+        help="default: openssh, or paramiko where there is no ssh command",
+    )
+    parser.set_defaults(several_hosts=several)
+
+
+def add_name_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("name", metavar="NAME", nargs="?" if optional else None, help="the name that `up` printed")
+    add_host_arguments(parser, several=True)
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool) -> None:
+    """With `hardware`, the command can also plan for GPUs that are not at hand."""
+    add = parser.add_argument
+    features: dict[str, Any] = {"action": "append", "type": one_line, "default": [], "metavar": "FEATURE"}
+    add("model", nargs="?", metavar="MODEL", help=f"a Hub id or URL, or a host's folder (default: {DEFAULT_MODEL})")
+    add("--variant", type=one_line, help="one of the recipe's precision variants, such as fp8")
+    add("--tp", type=positive_int, metavar="N", help="tensor-parallel size, across all nodes")
+    add("--pp", type=positive_int, metavar="N", help="pipeline stages (default: one for each node)")
+    add("--gpus", type=_gpu_numbers, metavar="0,1", help="the GPUs, as `detect` numbers them (default: free ones)")
+    add("--max-model-len", type=_length, metavar="N", help="context length in tokens, such as 32768 or 32K")
+    add("--port", type=positive_int, metavar="N", help="port on the host (default: the first free one from 8000)")
+    add("--name", help="container name (default: vllm-<model>)")
+    add("--image", metavar="REF", help="the vLLM image (default: the recipe's, or the newest stable one)")
+    add("--hf-cache", type=one_line, metavar="DIR", help="the model cache on the host")
+    add("--env", action="append", default=[], metavar="K=V", help="a variable for vLLM; K alone passes on a secret")
+    add("--enable", **features, help="turn on a feature of the recipe")
+    add("--disable", **features, help="turn one off, such as tool_calling")
+    add("--allow-nightly", action="store_true", help="use a nightly image where the model needs one")
+    add("--goal", type=str.lower, choices=("latency", "throughput"), help="choose the layout and settings for this")
+    add("--expose", nargs="?", const="0.0.0.0", metavar="ADDRESS", help="publish the port beyond loopback, with a key")
+    add("--interface", type=one_line, metavar="NAME", help="the network interface by which hosts reach each other")
+    add("--no-compile-cache", action="store_true", help="do not keep vLLM's compile cache on the host")
+    add("--replace", action="store_true", help="replace your own launch that has this name, --port or --gpus")
+    add("--force", action="store_true", help="try what is expected to fail")
+    if hardware:
+        add("--gpu", metavar="NAME", help="plan for a GPU that is not at hand, such as mi300x")
+        add("--gpu-count", type=positive_int, metavar="N", help="with --gpu: GPUs in each node (default: 1)")
+        add("--nodes", type=positive_int, metavar="N", help="with --gpu: number of nodes (default: 1)")
+    add_host_arguments(parser, several=True)
+    parser.set_defaults(vllm_args=[])
+
+
+def client_for(options: argparse.Namespace) -> Client:
+    hosts = options.host or []
+    client = Client(
+        hosts if options.several_hosts else list(dict.fromkeys(hosts)), options.ssh_config, options.ssh_backend
+    )
+    if (options.ssh_config or options.ssh_backend) and not (client.targets[0].host or getattr(options, "plan", None)):
+        report("No --host is given, so this machine is used and the --ssh-* flags have no effect.")
+    return client
+
+
+def request_of(options: argparse.Namespace) -> "Request":
+    from instinct_serve.planning.request import Request
+
+    given = {field.name: getattr(options, field.name) for field in fields(Request) if hasattr(options, field.name)}
+    pairs = [pair.lstrip().partition("=") for pair in options.env]
+    env = {name: None for name, _, _ in pairs} | {name: value for name, equals, value in pairs if equals}
+    # An empty MODEL, as from an unset variable, must not pass for none.
+    return replace(Request(**given), env=env, model="" if options.model is None else options.model or " ")
+
+
+def without(argv: Sequence[str], switches: Collection[str], valued: Collection[str]) -> list[str]:
+    """`argv` less these flags. What follows `--` is vLLM's and stays."""
+    kept: list[str] = []
+    words = iter(argv)
+    for word in words:
+        if word == "--":
+            return [*kept, word, *words]
+        if word in valued:
+            next(words, None)
+        elif word not in switches and word.partition("=")[0] not in valued:
+            kept.append(word)
+    return kept
+
+
+def agreed(argv: Sequence[str], as_text: bool, yes: bool = False) -> list[str]:
+    """The words for `up` after a plan was shown. A program also gets a timeout that an agent's shell call outlasts."""
+    at = argv.index("--") if "--" in argv else len(argv)
+    has_timeout = any(word.partition("=")[0] == "--timeout" for word in argv[:at])
+    more = [*(["--yes"] if yes or not as_text else []), *([] if as_text or has_timeout else ["--timeout", "90"])]
+    return [*argv[:at], *more, *argv[at:]]
+
+
+def _gpu_numbers(text: str) -> tuple[int, ...]:
+    numbers: list[int] = []
+    for part in re.split(r"[,\s]+", text.strip(", ")):
+        span = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
+        if not span or int(span[2] or span[1]) < int(span[1]):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a list of GPU numbers, such as 0,1 or 4-7")
+        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
+    if len(set(numbers)) < len(numbers):
+        raise argparse.ArgumentTypeError(f"{text!r} names a GPU twice")
+    return tuple(sorted(numbers))
+
+
+def _length(text: str) -> str:
+    """As vLLM reads it, 32k is 32,000 and 32K is 32,768."""
+    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.strip())
+    if not re.fullmatch(r"[1-9][0-9]{0,8}[kKmM]?|auto", plain):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, such as 32768, 32K or auto")
+    return plain

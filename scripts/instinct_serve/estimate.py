@@ -1,0 +1,93 @@
+"""Predict a model's memory without downloading it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from instinct_serve.arguments import Argument, Arguments, layer
+from instinct_serve.errors import Refusal
+from instinct_serve.hardware import GIB, Hardware, named_hardware
+from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.target import Target
+from instinct_serve.models.checkpoint import Checkpoint
+from instinct_serve.models.fit import Demand, EngineSettings, demand_of, settings_from
+from instinct_serve.models.names import DEFAULT_MODEL, is_folder, normalize_model
+from instinct_serve.models.overhead import utilization
+from instinct_serve.models.parallel import split_problem
+from instinct_serve.models.sources import load_checkpoint
+from instinct_serve.planning.fit import FitCheck, check_fit
+from instinct_serve.planning.request import USER, Request
+from instinct_serve.runtimes import inspect_host
+from instinct_serve.versions import Version, format_version, image_version, parse_version
+
+# No device is near this; a larger figure was given in MiB or bytes.
+_MOST_VRAM_GB = 4096
+
+
+@dataclass(frozen=True)
+class Estimate:
+    checkpoint: Checkpoint
+    arguments: Arguments
+    settings: EngineSettings
+    demand: Demand
+    check: FitCheck  # with no fit where there is no GPU
+
+    def to_dict(self) -> dict[str, Any]:
+        checkpoint, settings, demand, fit = self.checkpoint, self.settings, self.demand, self.check.fit
+        no_gpu = "No Instinct GPU was found, so there is no fit. Give --gpu NAME, --vram-gb N or --host."
+        refused = [f"vLLM would not start. {why}"] if (why := split_problem(checkpoint, settings)) else []
+        return {
+            "model_id": checkpoint.model_id,
+            "revision": checkpoint.revision,
+            "source": checkpoint.source,
+            "precision": checkpoint.precision,
+            "weight_memory_gb": round(checkpoint.weight_bytes / GIB, 2),
+            "cache_layout": demand.layout.describe(),
+            "kv_cache_bytes_per_token": demand.kv_cache_bytes_per_token,
+            "kv_cache_bytes_per_request_per_gpu": demand.kv_cache_bytes_per_request_per_gpu,
+            "max_model_len": demand.max_model_len,
+            "tensor_parallel_size": settings.tp,
+            "gpu_memory_utilization": utilization(settings),
+            "vllm_version": format_version(settings.vllm_version) if settings.vllm_version else None,
+            "fit": fit.to_json() | ({"verdict": "no"} if refused else {}) if fit else None,
+            "warnings": [*refused, *(fit.warnings if fit else (*demand.warnings, no_gpu))],
+        }
+
+
+def estimate(
+    request: Request,
+    vram_gb: float | None,
+    version: str | None,
+    target: Target,
+    is_named: bool,
+    connections: Connections,
+) -> Estimate:
+    model = normalize_model(request.model or DEFAULT_MODEL)
+    sizes = {"tensor": request.tp, "pipeline": request.pp, "data": request.dp}
+    layout = [Argument(f"--{kind}-parallel-size", (str(size),), USER) for kind, size in sizes.items() if size]
+    arguments = layer(layout, request.arguments)
+    settings = settings_from(arguments, _version(version or request.image), request.variables)
+    hardware = named_hardware(request.gpu) if request.gpu is not None else None
+    if vram_gb:
+        if not 0 < vram_gb <= _MOST_VRAM_GB:
+            raise Refusal("usage", f"--vram-gb is above {_MOST_VRAM_GB}.", "Give one GPU's memory in GiB, such as 192.")
+        hardware = Hardware("unknown", "unknown", vram_gb)
+    # With the GPU given, only a folder or --host itself is a reason to connect.
+    shell = connections.to(target) if not hardware or is_named or (is_folder(model) and target.host) else None
+    if shell and not hardware:
+        gpus = inspect_host(shell, target.label).gpus
+        usable = [gpu for gpu in gpus if gpu.allowed] or gpus
+        hardware = min((gpu.hardware for gpu in usable), key=lambda kind: kind.vram_gb, default=None)
+    checkpoint = load_checkpoint(
+        model, revision=request.revision, offline=request.offline, shell=shell, hub_cache=request.hf_cache
+    )
+    demand = demand_of(checkpoint, settings, *([hardware.vram_gb] if hardware else []))
+    check = check_fit(checkpoint, hardware, settings, bool(settings.max_model_len)) if hardware else FitCheck()
+    return Estimate(checkpoint, arguments, settings, demand, check)
+
+
+def _version(text: str | None) -> Version | None:
+    if text is None or text.strip().lower().rpartition(":")[2] in ("latest", "nightly"):
+        return None
+    if version := parse_version(text) or image_version(text):
+        return version
+    raise Refusal("usage", f"{text[:80]!r} is not a vLLM version.", "Give --vllm-version one such as 0.33.0.")

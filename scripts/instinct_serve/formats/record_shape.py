@@ -1,0 +1,81 @@
+"""A Launch as its record holds it."""
+
+from collections.abc import Mapping
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+from instinct_serve import shapes
+from instinct_serve.arguments import Argument
+from instinct_serve.changes import Change
+from instinct_serve.formats.fixes import fix_from_json, fix_to_json
+from instinct_serve.hardware import Hardware
+from instinct_serve.hosts.target import Target
+from instinct_serve.launch import Launch
+from instinct_serve.models.settings import settings_from
+from instinct_serve.planning.plan import Explanation, Node, Placement, ServerSpec
+from instinct_serve.runtimes.seam import Job
+
+RECORD_FORMAT = 1
+# The stored keys, as `key=field` where the code has another name for one. A key may be added, and never changed.
+_KEYS: dict[type, str] = {
+    Launch: "id jobs asked_digest state retry tried hosts_not_named activity active_at proof=checks failure",
+    ServerSpec: "model_id=model image arguments env env_origins passed_env expose hf_cache compile_cache",
+    Placement: "name hardware nodes port master_port pinned replaces",
+    Explanation: "variant recipe precision precision_reason weight_memory_gb bytes_read_per_token max_model_len fit "
+    "warnings changes",
+    Node: "gpus target owner qualify_image=lacks_image render_nodes hip_indices groups hub_cache state_folder "
+    "model_mount address interface rdma_devices",
+    Job: "id claimed engine_start download_bytes container",
+    Argument: "flag values origin",
+    Change: "what why",
+    Hardware: "product gfx vram_gb",
+    Target: "host ssh_config backend",
+}
+_HOLDS = {"jobs": Job, "arguments": Argument, "changes": Change, "hardware": Hardware, "nodes": Node, "target": Target}
+_PARTS = {"spec": ServerSpec, "placement": Placement, "explanation": Explanation}
+
+
+def launch_to_json(launch: Launch) -> dict[str, Any]:
+    plan, place = launch.plan, launch.plan.placement
+    stored = _stored(plan.spec) | _stored(place) | _stored(plan.explanation)
+    for node, engine in zip(stored["nodes"], (node.engine for node in plan.nodes), strict=True):
+        node |= {"engine": engine.command, "is_podman": engine.kind == "podman", "rootless": engine.rootless}
+    more = {"force": place.force, "offline": place.offline, "fixes": list(map(fix_to_json, launch.fixes))}
+    return {"format": RECORD_FORMAT, "plan": stored, **_stored(launch), **more}
+
+
+def launch_from_json(stored: Any) -> Launch:
+    """Raises ValueError, LookupError, TypeError or a Refusal for a record that is damaged."""
+    if stored["format"] != RECORD_FORMAT:
+        raise ValueError(f"its format is not {RECORD_FORMAT}")
+    plan = {name: _fields(shape, stored["plan"]) for name, shape in _PARTS.items()}
+    plan["placement"] |= {"force": stored["force"], "offline": stored["offline"]}
+    for fields, node in zip(plan["placement"]["nodes"], stored["plan"]["nodes"], strict=True):
+        kind = "podman" if node["is_podman"] else "docker"
+        fields["engine"] = {"command": node["engine"], "kind": kind, "rootless": node["rootless"]}
+    launch = shapes.read(Launch, _fields(Launch, stored) | {"plan": plan})
+    settings_from(launch.plan.spec.arguments, None)
+    shapes.read(float, (launch.plan.explanation.fit or {}).get("remaining_for_kv_gb", 0), "fit")
+    is_explained = {"code", "cause", "message", "evidence", "fix"} <= launch.failure.keys()
+    has_state = launch.state in ("starting", "ready", "failed") and is_explained >= (launch.state == "failed")
+    if not (has_state and len(launch.jobs) == len(launch.plan.nodes) > 0 and is_explained == bool(launch.failure)):
+        raise ValueError("its parts contradict each other")
+    return replace(launch, fixes=tuple(map(fix_from_json, stored["fixes"])))
+
+
+def _pairs(shape: type) -> list[tuple[str, str]]:
+    return [(word.partition("=")[0], word.rpartition("=")[2]) for word in _KEYS[shape].split()]
+
+
+def _stored(value: Any) -> Any:
+    if is_dataclass(value):
+        return {key: _stored(getattr(value, name)) for key, name in _pairs(type(value))}
+    return (
+        [*map(_stored, value)] if isinstance(value, tuple) else sorted(value) if isinstance(value, frozenset) else value
+    )
+
+
+def _fields(shape: type | None, stored: Any) -> Any:
+    if shape and isinstance(stored, Mapping):
+        return {name: _fields(_HOLDS.get(key), stored[key]) for key, name in _pairs(shape) if key in stored}
+    return [_fields(shape, item) for item in stored] if shape and isinstance(stored, list) else stored

@@ -1,0 +1,151 @@
+"""What `up`, `wait` and `status` say of a launch: its state, and how to call it."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from typing import Any
+
+from instinct_serve.errors import Refusal
+from instinct_serve.formats.plans import changes_to_json
+from instinct_serve.hosts.target import Target
+from instinct_serve.launch import Launch, Step
+from instinct_serve.planning.container import host_origin, url_host
+from instinct_serve.planning.plan import Plan
+
+_EVERY_ADDRESS = ("0.0.0.0", "::")
+_LEAST_SHARE_OF_PREDICTED = 0.8
+
+
+@dataclass(frozen=True)
+class Status:
+    """Where a launch stood when it was looked at."""
+
+    launch: Launch = field(repr=False)
+    api_key: str | None = field(default=None, repr=False)
+    steps: tuple[Step, ...] = ()
+    warnings: tuple[str, ...] = ()
+    reused: bool = False
+    needs_wait: bool = False  # it has failed, and `wait` has yet to clean up or try again
+
+    @property
+    def name(self) -> str:
+        return self.launch.plan.name
+
+    @property
+    def state(self) -> str:
+        """starting, ready or failed."""
+        return self.launch.state
+
+    @property
+    def served_model_name(self) -> str:
+        return self.launch.checks.get("served_model_name") or self.launch.plan.spec.served_name
+
+    @property
+    def base_url(self) -> str:
+        """A remote loopback port is reached through the tunnel, at the same number."""
+        plan, head = self.launch.plan, self.launch.targets[0]
+        if head.host and plan.spec.address in _EVERY_ADDRESS:
+            return f"http://{url_host(_real_name(head))}:{plan.placement.port}/v1"
+        return f"{host_origin(plan)}/v1"
+
+    @property
+    def error(self) -> Refusal | None:
+        failure = self.launch.failure
+        return Refusal(failure["code"], failure["message"], failure["fix"]) if self.state == "failed" else None
+
+    def to_row(self) -> dict[str, Any]:
+        """Its entry in a list of endpoints."""
+        plan = self.launch.plan
+        place = {
+            "host": self.launch.targets[0].host,
+            "gpus": [*plan.nodes[0].gpus],
+            "port": plan.placement.port or None,
+        }
+        return {"name": self.name, "state": self.state, "model_id": plan.spec.model, **place}
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `status NAME` prints, less `next`."""
+        launch, plan = self.launch, self.launch.plan
+        result = self.to_row() | {
+            "served_model_name": self.served_model_name,
+            "base_url": self.base_url,
+            "api_key": None if self.error else self.api_key,
+            "tensor_parallel_size": plan.spec.tp,
+            "max_model_len": launch.checks.get("max_model_len") or plan.explanation.max_model_len,
+            "product": plan.placement.hardware.product,
+            "curl": self._curl() if self.state == "ready" else None,
+            "changes": changes_to_json(plan.explanation.changes),
+            "warnings": list(self.warnings),
+        }
+        if plan.is_group:
+            pairs = zip(launch.targets, plan.nodes, strict=True)
+            result["nodes"] = [{"host": target.host, "gpus": list(node.gpus)} for target, node in pairs]
+        if error := self.error:
+            result |= _picked(launch.failure, "cause", "evidence", "failed_host", "log", "offer") | error.to_json()
+        else:
+            result |= self._ready() if self.state == "ready" else self._starting()
+        return result | ({"reused": True} if self.reused else {})
+
+    def _starting(self) -> dict[str, Any]:
+        steps = self.steps
+        fraction = steps[0].fraction if steps else None
+        return {
+            "phase": steps[0].phase if steps else "starting",
+            "progress": "; ".join(f"{step.phase}: {step.text}" if len(steps) > 1 else step.text for step in steps),
+            "fraction": None if fraction is None else round(fraction, 3),
+        }
+
+    def _ready(self) -> dict[str, Any]:
+        plan, checks, head = self.launch.plan, self.launch.checks, self.launch.targets[0]
+        fit, warnings = plan.explanation.fit or {}, [*self.warnings, *checks.get("warnings", ())]
+        if 0 < (checks.get("logged_gb") or 0) < _LEAST_SHARE_OF_PREDICTED * fit.get("remaining_for_kv_gb", 0):
+            warnings.append("vLLM has much less KV cache than predicted, so fewer requests fit at once than planned.")
+        return {
+            **({"tunnel": _tunnel(plan, head)} if head.host else {}),
+            **_picked(checks, "answer", "tool_call_parsed"),
+            "kv_cache": {
+                "predicted_gb": fit.get("remaining_for_kv_gb"),
+                "logged_gb": checks.get("logged_gb"),
+                "predicted_tokens": fit.get("kv_cache_tokens"),
+                "logged_tokens": checks.get("logged_tokens"),
+            },
+            "warnings": warnings,
+        }
+
+    def _curl(self) -> str:
+        """Runs as printed on the user's machine. printf is built into the shell, so no process list shows the key."""
+        plan, head, key = self.launch.plan, self.launch.targets[0], self.api_key
+        chat, most = self.launch.checks.get("chat", True), min(512, (plan.explanation.max_model_len or 1024) // 2)
+        prompt = {"messages": [{"role": "user", "content": "Hello"}]} if chat else {"prompt": "Hello"}
+        url = f"{host_origin(plan)}/v1/{'chat/' if chat else ''}completions"
+        body = json.dumps({"model": self.served_model_name, **prompt, "max_tokens": most})
+        headers = ["-H", "Content-Type: application/json", *(["-H", "@-"] if key else [])]
+        line = shlex.join(["curl", "-sS", "--noproxy", "*", url, *headers, "-d", body])
+        if head.host:
+            # Double quotes keep it readable; an interactive shell would expand `!` in them.
+            quoted = shlex.quote(line) if "!" in line else '"' + re.sub(r'([\\"$`])', r"\\\1", line) + '"'
+            line = f"{shlex.join(['ssh', *head.ssh_words()])} {quoted}"
+        return f"printf '%s\\n' {shlex.quote(f'Authorization: Bearer {key}')} | {line}" if key else line
+
+
+def _picked(source: Any, *keys: str) -> dict[str, Any]:
+    return {key: source[key] for key in keys if key in source}
+
+
+def _tunnel(plan: Plan, head: Target) -> str:
+    far_end = host_origin(plan).removeprefix("http://")
+    return shlex.join(["ssh", "-N", "-L", f"{plan.placement.port}:{far_end}", *head.ssh_words()])
+
+
+def _real_name(head: Target) -> str:
+    """An ssh_config alias means nothing to an HTTP client."""
+    *flags, destination = head.ssh_words()
+    argv = ["ssh", "-G", *flags, "--", destination]
+    settings = ""
+    if shutil.which("ssh"):
+        settings = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False).stdout
+    found = re.search(r"^hostname (\S+)$", settings, re.MULTILINE)
+    return found[1] if found else destination.rpartition("@")[2]

@@ -1,0 +1,110 @@
+"""Write the script of one job: its settings and its engine commands, then job.sh."""
+
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+
+from instinct_serve import packages
+from instinct_serve.files import bundled, source
+from instinct_serve.hosts.images import has_image
+from instinct_serve.planning.container import GUARD_FILE, INNER_HUB_CACHE, ContainerSpec, guard_source
+from instinct_serve.planning.plan import Node
+from instinct_serve.planning.reservations import JOB, MOUNT, OWNER, PREFIX, reservations
+from instinct_serve.runtimes.docker.command import docker_run, each, image_for, labels
+from instinct_serve.runtimes.seam import Job, Preparation
+
+_DOWNLOAD = (
+    "import sys, huggingface_hub as hub; repo, revision, cache, *files = sys.argv[1:]; "
+    "hub.snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=files)"
+)
+_BARRIER_SECONDS = 12 * 3600
+
+
+def job_folder(node: Node, job: Job) -> str:
+    return f"{node.state_folder}/jobs/{job.id}"
+
+
+def job_script(job: Job, spec: ContainerSpec, node: Node, before: Preparation, secrets: Mapping[str, str]) -> str:
+    spec = replace(spec, labels={**spec.labels, JOB: job.id})
+    endpoint = {name: value for name, value in spec.env.items() if name == "HF_ENDPOINT"}
+    lines = [
+        *(f"export {name}={shlex.quote(value)}" for name, value in {**endpoint, **secrets}.items()),
+        *(f"{name}={shlex.quote(str(value))}" for name, value in _settings(job, spec, node, before).items()),
+        *(f"{name}() {{ {body}; }}" for name, body in _functions(job, spec, node, before).items()),
+    ]
+    return "\n".join([*lines, source("runtimes/docker/job.sh")])
+
+
+def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> dict[str, object]:
+    host, engine = before.host, node.engine.command
+    known = {(held.container_id or "")[:12] or held.job or "" for held in reservations(host)} | before.seen
+    return {
+        "engine": engine,
+        "job": job.id,
+        "folder": job_folder(node, job),
+        "known": " ".join(sorted(known)),
+        "leaving": " ".join(before.leaving),
+        "token_file": host.token_file or "/dev/null",
+        "downloads": "1" if before.files else "",
+        "pull_command": "" if has_image(host, spec.image) else shlex.join([engine, "pull", image_for(spec, node)]),
+        "barrier_seconds": _BARRIER_SECONDS * before.has_barrier,
+        "host_ports": " ".join(f"{port:04X}" for port in before.ports),
+        "render_nodes": " ".join(path.rpartition("/")[2] for path in before.idle),
+        "busy_bytes": bundled("host_checks")["busy"]["used_mib"] << 20,
+        "release_seconds": before.release_seconds,
+    }
+
+
+def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> dict[str, str]:
+    engine = node.engine.command
+    claim = {**spec.labels, f"{PREFIX}claim": job.id, f"{PREFIX}name": spec.name}
+    claim |= {MOUNT + mount.target: mount.source for mount in spec.mounts if mount.role in ("hub", "compile")}
+    # Podman reads a volume's labels as CSV.
+    claim = {key: re.sub(r'[,"]', " ", value) for key, value in claim.items()}
+    in_image = [
+        *(engine, "run", "--rm", "--name", f"{job.id}-download", *labels({OWNER: node.owner, JOB: job.id})),
+        # With vLLM's own variables: a mirror or a proxy that it needs, the download needs too.
+        *each("-e", [*(f"{name}={value}" for name, value in spec.env.items()), *spec.secret_names]),
+        *("-v", f"{node.hub_cache}:{INNER_HUB_CACHE}", "--entrypoint", "python3", image_for(spec, node)),
+        *("-c", _DOWNLOAD, before.model, before.revision, INNER_HUB_CACHE, *before.files),
+    ]
+    return {
+        "make_folders": _make_folders(spec, node),
+        "create_claim": shlex.join([engine, "volume", "create", *labels(claim)])
+        + f' --label "{PREFIX}pid=$$" --label "{PREFIX}boot=$1" "$job"',
+        "download_here": shlex.join(_downloader(node, before)),
+        "download_in_image": shlex.join(in_image),
+        "run_container": shlex.join(docker_run(spec, node)),
+    }
+
+
+def _make_folders(spec: ContainerSpec, node: Node) -> str:
+    """Docker would make missing folders itself, but as root."""
+    cache, jobs = shlex.quote(node.hub_cache), shlex.quote(f"{node.state_folder}/jobs")
+    steps = [f"{{ mkdir -p {cache} 2>/dev/null; mkdir -p {jobs}; }}"]
+    if guard := spec.mount("guard"):
+        folder = shlex.quote(guard.source)
+        steps += [
+            f"mkdir -p {folder}",
+            f'printf %s {shlex.quote(guard_source())} >{folder}/"$job"',
+            f'chmod 644 {folder}/"$job"',
+            f'mv {folder}/"$job" {folder}/{GUARD_FILE}',
+        ]
+    return " && ".join(steps)
+
+
+def _downloader(node: Node, before: Preparation) -> list[str]:
+    """What can download while the image is still being pulled."""
+    host, repo, revision, files = before.host, before.model, before.revision, before.files
+    tools = {path.rpartition("/")[2]: path for path in host.downloaders}
+    hf = ["download", "--revision", revision, "--cache-dir", host.hub_cache, "--", repo, *files]
+    if not (files and host.hub_cache_writable):
+        return ["false"]
+    if node.target and node.target.host is None and packages.available("huggingface_hub"):
+        search_path = f"PYTHONPATH={':'.join(filter(None, sys.path))}"
+        return ["env", search_path, sys.executable, "-c", _DOWNLOAD, repo, revision, host.hub_cache, *files]
+    if "hf" in tools:
+        return [tools["hf"], *hf]
+    return [tools["uvx"], "--from", "huggingface_hub", "hf", *hf] if "uvx" in tools else ["false"]

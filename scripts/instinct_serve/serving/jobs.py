@@ -1,0 +1,67 @@
+"""Work out each rank's job from the plan and the facts."""
+
+import os
+from dataclasses import replace
+
+from instinct_serve.arguments import value_of
+from instinct_serve.errors import Refusal
+from instinct_serve.launch import Launch
+from instinct_serve.planning.facts import Facts, HostFacts
+from instinct_serve.planning.fit import fitted_again
+from instinct_serve.planning.placement import already_running, placed_again
+from instinct_serve.planning.plan import Node, Plan
+from instinct_serve.planning.reservations import own_reservations
+from instinct_serve.runtimes.seam import Job, Preparation
+from instinct_serve.serving.retry import try_key
+
+_RELEASE_SECONDS = 60
+
+
+def new_jobs(plan: Plan, facts: Facts) -> tuple[Job, ...]:
+    checkpoint = facts.checkpoint_if_readable(plan.spec.model)
+    sizes = (sum(size for _, size in one.missing_files(checkpoint)) for one in facts.hosts)
+    return tuple(Job(f"instinct-{os.urandom(6).hex()}", download_bytes=size) for size in sizes)
+
+
+def refitted(plan: Plan, facts: Facts) -> Plan:
+    return fitted_again(plan, facts.checkpoint_if_readable(plan.spec.model), may_cap=True)[0]
+
+
+def next_plan(launch: Launch, facts: Facts, releasing: bool) -> Plan:
+    """After a failed try, or after another launch came first. That one may be of this very plan."""
+    plan, hosts = launch.plan, facts.hosts
+    if not launch.tried:
+        return already_running(plan, hosts) or placed_again(plan, hosts)
+    if releasing:
+        hosts = tuple(map(_releasing, hosts, plan.nodes))
+    plan = placed_again(refitted(plan, facts), hosts)
+    if try_key(plan) in launch.tried:
+        raise Refusal("gpu_memory_in_use", "the same GPUs look free now, so the next try would be no different.", "")
+    return plan
+
+
+def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -> Preparation:
+    plan, place, one = launch.plan, launch.plan.placement, facts.hosts[rank]
+    own = own_reservations(one.host)
+    leaving = [held for held in own if held.name in place.replaces or (held.name == plan.name and not held.live)]
+    # sysfs counts the memory of a whole card, which says nothing of one partition.
+    whole = [gpu for gpu in one.host.gpus if gpu.index in plan.nodes[rank].gpus and gpu.partition in (None, "SPX")]
+    is_shared = place.force and "gpus" in place.pinned
+    return Preparation(
+        host=one.host,
+        seen=seen,
+        model=plan.spec.model,
+        revision=value_of(plan.spec.arguments, "--revision") or "main",
+        files=tuple(name for name, _ in one.missing_files(facts.checkpoint_if_readable(plan.spec.model))),
+        leaving=tuple(held.container_id for held in leaving if held.container_id),
+        idle=() if is_shared else tuple(gpu.render_node for gpu in whole if gpu.render_node),
+        release_seconds=_RELEASE_SECONDS if leaving or launch.tried else 0,
+        ports=(place.port, place.master_port) if plan.is_group and rank == 0 else (),
+        has_barrier=plan.is_group,
+    )
+
+
+def _releasing(one: HostFacts, node: Node) -> HostFacts:
+    """A dead try's memory takes a while to come back. The next job waits for that, and gives up if it does not."""
+    gpus = tuple(replace(gpu, busy=False) if gpu.index in node.gpus else gpu for gpu in one.host.gpus)
+    return replace(one, host=replace(one.host, gpus=gpus))
