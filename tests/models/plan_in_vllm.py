@@ -26,8 +26,6 @@ def plan(case, folder):
     Path(folder, "config.json").write_text(json.dumps(case["config"]))
     flags = ["--model", folder, "--skip-tokenizer-init", "--enforce-eager", "--dtype", "bfloat16", *case["flags"]]
     config = EngineArgs.from_cli_args(PARSER.parse_args(flags)).create_engine_config()
-    # The CPU build turns this off, and GPUs have it on.
-    config.scheduler_config.async_scheduling = "--no-async-scheduling" not in flags
     with set_current_vllm_config(config):
         # Building a layer asks only how many ranks there are, so one process can play the first of several.
         config.parallel_config.tensor_parallel_size = get_tp_group().world_size = case["tp"]
@@ -62,6 +60,9 @@ def answer(case):
 registry._run_in_subprocess = lambda inspect: inspect()
 # The class that ROCm uses; the default one needs NVIDIA's libraries.
 registry.ModelRegistry.register_model("KimiLinearForCausalLM", "vllm.models.kimi_k3.amd.linear:KimiLinearForCausalLM")
+# The CPU platform rewrites cache settings to suit the processor: float32 states with AVX-512 BF16, and for MLA without
+# AMX, 16-token blocks and no prefix caching. ROCm's version of this hook leaves the cache alone.
+type(current_platform).check_and_update_config = lambda *_: None
 # No kernel runs here, so it does not matter that the CPU's MLA kernel takes only one block size.
 type(current_platform)._check_aligned_block_size = lambda *_: None
 with set_current_vllm_config(VllmConfig()):
