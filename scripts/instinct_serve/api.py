@@ -184,6 +184,9 @@ class Client:
         own = [node.target for node in plan.nodes if node.target and not self._named]
         config, backend = self._ssh
         targets = [replace(one, ssh_config=config or one.ssh_config, backend=backend or one.backend) for one in own]
+        if (count := len(targets or self.targets)) != len(plan.nodes):
+            message = f"The plan is for {len(plan.nodes)} host{'s' * plan.is_group}, not {count}."
+            raise Refusal("usage", message, fix="Give --host once for each of them, or make a new plan.")
         self._connect(targets or self.targets)
         from instinct_serve.gather import gather_for
         from instinct_serve.planning.resume import resume

@@ -13,9 +13,6 @@ from instinct_serve.planning.plan import Plan
 def resume(plan: Plan, facts: Facts, is_saved: bool, replacing: bool = False) -> Plan:
     """On the hosts that it was made for, a saved plan keeps its GPUs, port and name, or is refused as stale."""
     hosts, pinned = [one.host for one in facts.hosts], plan.placement.pinned
-    if len(hosts) != len(plan.nodes):
-        message = f"The plan is for {len(plan.nodes)} host{'s' * plan.is_group}, not {len(hosts)}."
-        raise Refusal("usage", message, fix="Give --host once for each of them, or make a new plan.")
     refuse_without_gpus(*hosts)
     plan = _still_fitting(plan, facts)
     if plan.placement.offline:
