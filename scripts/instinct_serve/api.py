@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from instinct_serve.hosts.facts import Host
     from instinct_serve.planning.facts import Facts
     from instinct_serve.runtimes.exports import Export
+    from instinct_serve.serving.listing import Overview
 
 # A plan that is launched later than this is checked against its hosts again.
 _FRESH_SECONDS = 2
@@ -57,7 +59,30 @@ class Client:
 
     def plan(self, request: Request) -> Plan:
         """Decide everything and change nothing."""
+        if request.replace and request.gpu is None:
+            self._connect(self.targets)
+            from instinct_serve.serving.changes import plan_replace
+
+            return self._checked(*plan_replace(request, self.targets, self._connections))
         return self._checked(*self._decide(request))
+
+    def plan_update(
+        self, name: str, change: Plan | Request, unset: Sequence[str] = (), rotate_key: bool = False
+    ) -> Plan:
+        """What `Endpoint.update` would launch. Look at its `differences`, then give it to `up`."""
+        from instinct_serve.serving.changes import plan_update
+
+        return self._checked(*plan_update(self.get(name), change, unset, rotate_key, self._connections))
+
+    def plan_rollback(self, name: str) -> Plan:
+        from instinct_serve.serving.changes import plan_rollback
+
+        return self._checked(*plan_rollback(self.get(name), self._connections))
+
+    def plan_restart(self, name: str) -> Plan:
+        from instinct_serve.serving.changes import plan_restart
+
+        return self._checked(*plan_restart(self.get(name), self._connections))
 
     def load(
         self, file: str | os.PathLike[str], replace: bool = False, force: bool = False, offline: bool = False
@@ -65,28 +90,32 @@ class Client:
         """A saved plan, if it still holds. It is for its own hosts, unless this client was given some."""
         from instinct_serve.formats.saved_plans import read_plan
 
-        saved = read_plan(Path(file).expanduser()).with_placement(force=force, offline=offline)
-        return self._resume(saved, is_saved=True, replacing=replace)
+        path = Path(file).expanduser()
+        saved = read_plan(path).with_placement(force=force, offline=offline)
+        return self._resume(saved, path.stat().st_mtime if path.is_file() else time.time(), replace)
 
     def check(self, plan: Plan) -> Plan:
         """The plan as `up` would launch it now. Raises what `up` would raise before it changes anything."""
         from instinct_serve.planning.readiness import refuse_download_offline
 
         if not (self._decided and self._decided[0] is plan and time.monotonic() - self._decided[2] < _FRESH_SECONDS):
-            plan = self._resume(plan, is_saved=False)
+            plan = self._resume(plan)
         if self._decided and plan.placement.offline and not plan.placement.already_running:
             for one in self._decided[1].hosts:
                 refuse_download_offline(plan, one)
         return plan
 
-    def up(self, plan: Plan, retry: bool = True) -> Endpoint:
+    def up(self, plan: Plan, retry: bool = True, timeout: float | None = None) -> Endpoint:
         """Begin the launch, or find it running. It goes on without this process; `wait` follows it."""
-        plan = self.check(plan)
-        from instinct_serve.serving.endpoint import begin
+        end, plan = _end(timeout), self.check(plan)
+        from instinct_serve.serving.beginning import begin
+        from instinct_serve.serving.endpoint import Endpoint
 
         assert self._decided
         facts, self._decided = self._decided[1], None
-        return begin(plan, facts, self._connections, retry)
+        with self._connections.until(end):
+            launch = begin(plan, facts, self._connections, retry)
+        return Endpoint(launch, self, self._connections, reused=bool(plan.placement.already_running))
 
     def get(self, name: str) -> Endpoint:
         """One that was launched from this machine is found on any host."""
@@ -94,14 +123,45 @@ class Client:
         from instinct_serve.serving.endpoint import Endpoint
         from instinct_serve.serving.lookup import find_launch
 
-        return Endpoint(find_launch(check_name(name.strip()), self.targets, self._connections), self._connections)
+        return Endpoint(find_launch(check_name(name.strip()), self.targets, self._connections), self, self._connections)
 
     def list(self) -> builtins.list[Status]:
         """The user's endpoints on these hosts."""
-        self._connect(self.targets)
-        from instinct_serve.serving.listing import statuses_on
+        return [*self.overview().own]
 
-        return statuses_on(self.targets, self._connections)
+    def overview(self, every_host: bool = False, everyone: bool = False) -> Overview:
+        """`every_host` adds the hosts of all launches from this machine, and `everyone` colleagues' endpoints."""
+        self._connect(self.targets)
+        from instinct_serve.serving.listing import overview
+
+        found = overview(self.targets, self._connections, every_host, everyone)
+        if found.away and not found.hosts:
+            found.away[0][1].known |= found.to_dict()
+            raise found.away[0][1]
+        return found
+
+    def forget(self, name: str) -> dict[str, Any]:
+        """Stop what can be reached of an endpoint, and delete its record even if a host does not answer."""
+        from instinct_serve.serving.forgetting import forget
+
+        return forget(name, self.targets, self._connections) or self.get(name).stop()
+
+    def pull(self, request: Request, timeout: float | None = None) -> dict[str, Any]:
+        """Fetch the image and the weights, holding no GPU. After `timeout` it goes on, and the same call finds it."""
+        from instinct_serve.planning.ahead import decide_ahead
+        from instinct_serve.serving.fetching import pull
+
+        end, (plan, facts) = _end(timeout), self._decide(request, decide_ahead)
+        return pull(self.check(self._checked(plan, facts)), facts, self._connections, end)
+
+    def prune(self, confirm: Callable[[dict[str, Any]], bool] = lambda listed: False) -> dict[str, Any]:
+        """List what this tool fetched for the user. What nothing uses is removed if `confirm` says so of that list."""
+        from instinct_serve.serving.fetching import leftovers, prune
+        from instinct_serve.serving.lookup import working_hosts
+
+        found = leftovers(working_hosts(self.targets, self._connections), self._connections)
+        listed = prune(found, self._connections, remove=False)
+        return prune(found, self._connections, remove=True) if listed["unused"] and confirm(listed) else listed
 
     def export(self, request: Request, tool: str) -> Export:
         """The plan as a file for `compose` or `kubernetes`."""
@@ -170,7 +230,7 @@ class Client:
 
         return install_skill(Path(os.path.expanduser(folder)).absolute())
 
-    def _decide(self, request: Request) -> tuple[Plan, Facts]:
+    def _decide(self, request: Request, how: Callable[[Request, Facts], Plan] | None = None) -> tuple[Plan, Facts]:
         self._refuse_both(request.gpu)
         targets = self._connect(self.targets if request.gpu is None else ())
         from instinct_serve.gather import Gatherer, completed
@@ -178,10 +238,12 @@ class Client:
 
         request = completed(request, targets)
         gatherer = Gatherer(request, targets, self._connections)
-        return gatherer.answer(lambda facts: decide(request, facts)), gatherer.facts
+        return gatherer.answer(lambda facts: (how or decide)(request, facts)), gatherer.facts
 
-    def _resume(self, plan: Plan, is_saved: bool, replacing: bool = False) -> Plan:
-        own = [node.target for node in plan.nodes if node.target and not self._named]
+    def _resume(self, plan: Plan, saved_at: float | None = None, replacing: bool = False) -> Plan:
+        own = [node.target for node in plan.nodes if node.target]
+        is_among = saved_at is None and {one.host for one in self.targets} <= {one.host for one in own}
+        own = own if is_among or not self._named else []
         config, backend = self._ssh
         targets = [replace(one, ssh_config=config or one.ssh_config, backend=backend or one.backend) for one in own]
         if (count := len(targets or self.targets)) != len(plan.nodes):
@@ -192,7 +254,7 @@ class Client:
         from instinct_serve.planning.resume import resume
 
         facts = gather_for(plan, targets or self.targets, self._connections)
-        return self._checked(resume(plan, facts, is_saved, replacing), facts)
+        return self._checked(resume(plan, facts, saved_at, replacing), facts)
 
     def _checked(self, plan: Plan, facts: Facts) -> Plan:
         """Adds the hosts' warnings to the plan, and refuses a host that is not ready."""
@@ -230,3 +292,7 @@ class Client:
     def _refuse_both(self, gpu: str | None) -> None:
         if gpu is not None and self._named:
             raise Refusal("usage", "--gpu describes hardware that is not at hand, and --host names some.", "Give one.")
+
+
+def _end(timeout: float | None) -> float:
+    return time.monotonic() + (math.inf if timeout is None else timeout)

@@ -22,6 +22,7 @@ from instinct_serve.planning.explain import with_suggestions
 from instinct_serve.planning.facts import Facts, HostFacts, Missing
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.request import Request, checked
+from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.recipes.catalog import load_catalog
 from instinct_serve.runtimes import inspect_host
 
@@ -83,6 +84,10 @@ class Gatherer:
         has_gpus = all(one.host.gpus for one in hosts)  # otherwise the refusal need not wait for a sync
         known = catalog.result() if has_gpus else Facts().catalog
         self.facts = Facts(hosts, known, remembered_fixes(), has_token=hub_token() is not None)
+        if with_recipes and any(own_reservations(one.host) for one in hosts):
+            from instinct_serve.formats import records
+
+            self.facts = replace(self.facts, launched={one.jobs[0].id: one.plan for one in records.named()})
 
     def answer(self, decide: Callable[[Facts], Decision]) -> Decision:
         """Decide, gathering each checkpoint that the decision turns out to need."""

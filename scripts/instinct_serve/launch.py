@@ -34,6 +34,7 @@ class FailureReport(TypedDict, total=False):
     rank: int
     failed_host: str
     log: str
+    rolled_back: bool  # set once it is known whether what a change replaced answers again
     next_plan: str
     offer: str
 
@@ -53,6 +54,9 @@ class Launch:
     active_at: float = 0
     checks: Checks = field(default_factory=lambda: Checks())
     failure: FailureReport = field(default_factory=lambda: FailureReport())  # while starting: the next try is due
+    previous: "Launch | None" = None  # what it replaces, which stays resumable until this one is ready
+    before: Plan | None = None  # what `rollback` returns to
+    start_seconds: float | None = None
 
     @property
     def targets(self) -> list[Target]:

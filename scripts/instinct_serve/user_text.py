@@ -1,7 +1,11 @@
 """What no argument and no saved plan may hold, since it would be repeated in commands, files and logs."""
 
 import re
+from collections.abc import Collection, Mapping
 
+SECRET_NAME = re.compile(r"(?<!PER_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$", re.IGNORECASE)
+# A shorter one would blank out ordinary words and numbers.
+_SHORTEST_MASKED = 4
 _FAULTS = (
     (r"[\ud800-\udfff]", "is not valid UTF-8", "Type it again, or rename the file."),
     # Tabs and line breaks occur in chat templates and in JSON.
@@ -28,3 +32,16 @@ def fault_among(value: object, name: str = "") -> tuple[str, str] | None:
     items = [(name, item) for item in value] if isinstance(value, list | tuple) else []
     items += value.items() if isinstance(value, dict) else []
     return next(filter(None, (fault_among(item, key) for key, item in items)), None)
+
+
+def secret_values(variables: Mapping[str, str], names: Collection[str] = ()) -> list[str]:
+    """Of the variables that are named or look like secrets, each line. The longest comes first."""
+    values = (value for name, value in variables.items() if name in names or SECRET_NAME.search(name))
+    lines = {line.strip() for value in values for line in value.splitlines()}
+    return sorted((line for line in lines if len(line) >= _SHORTEST_MASKED), key=len, reverse=True)
+
+
+def without_values(text: str, secrets: Collection[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text

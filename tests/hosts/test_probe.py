@@ -140,7 +140,7 @@ def test_a_container_that_goes_while_it_is_listed_is_no_failure():
     ],
 )
 def test_only_a_running_stranger_with_some_gpus_reserves_them(status, labels, given, reserved):
-    row = ["id", "/name", status, labels, None, None, [{"PathOnHost": path} for path in ("/dev/kfd", *given)], []]
+    row = ["id", "/name", status, labels, None, None, [{"PathOnHost": path} for path in ("/dev/kfd", *given)], [], ""]
     (container,) = parse_containers(Part(f"container {json.dumps(row)}"), {"a", "b"})
     assert container.render_nodes == reserved
 

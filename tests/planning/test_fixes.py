@@ -51,7 +51,7 @@ def test_the_context_is_fitted_to_a_remembered_share_and_the_saved_plan_holds(sh
     after = plan(gpus=1)
     assert after["max_model_len"] == plan("--", "--gpu-memory-utilization", "0.85", gpus=1)["max_model_len"]
     assert after["max_model_len"] < before["max_model_len"] < NATIVE
-    assert resume(saved(tmp_path, after), facts(), is_saved=True).explanation.max_model_len == after["max_model_len"]
+    assert resume(saved(tmp_path, after), facts(), saved_at=1).explanation.max_model_len == after["max_model_len"]
 
 
 def test_a_retry_is_fitted_again(shelf, tmp_path):
@@ -90,7 +90,7 @@ def test_a_saved_plan_edited_to_replicas_that_the_planner_refuses_is_refused(she
     edited = plan("--tp", "1")
     edited |= {"gpus": [0, 1, 2, 3, 4], "vllm_args": [*edited["vllm_args"], "--data-parallel-size", "5"]}
     with pytest.raises(Refusal) as raised:
-        resume(saved(tmp_path, edited), facts(), is_saved=True)
+        resume(saved(tmp_path, edited), facts(), saved_at=1)
     assert raised.value.code == "tp_not_divisible"
 
 

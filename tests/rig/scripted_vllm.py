@@ -27,15 +27,20 @@ Its actions, in the order in which they happen:
     [{"unless": "--enforce-eager", "at": "capturing", "print": "torch.OutOfMemoryError: HIP out of memory.", "exit": 1},
      {"unless": "VLLM_ROCM_USE_AITER=0", "answer": "!!!!!!!!!!!!!!!!"}]
 
+Once it is ready it has a child, the engine. While that is stopped by SIGSTOP, completions wait and /health still
+answers; when it dies, so does the server. While /tmp/busy exists, completions wait and the counters of /metrics move.
+
 It honours --host, --port, --served-model-name, --max-model-len, --headless, --api-key and VLLM_API_KEY (which leave
 /invocations open, as vLLM's do), and --middleware (ASGI classes only).
 """
 
 import asyncio
+import contextlib
 import importlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -80,6 +85,35 @@ def listed(value):
     return value if isinstance(value, list) else [value]
 
 
+class Load:
+    def __init__(self):
+        self.engine = subprocess.Popen(["sleep", "999999"])
+        self.running, self.finished, self.extra = [], 0, 0
+
+    @contextlib.contextmanager
+    def request(self, counts):
+        self.running += [1] * counts
+        with open(f"/proc/{self.engine.pid}/stat") as state:
+            while counts and (os.path.exists("/tmp/busy") or ") T " in os.pread(state.fileno(), 99, 0).decode()):
+                time.sleep(0.05)
+        try:
+            yield
+        finally:
+            self.finished += counts and self.running.pop()
+
+    def metrics(self):
+        self.extra += os.path.exists("/tmp/busy")
+        figures = {
+            "num_requests_running": len(self.running),
+            "num_requests_waiting": 0,
+            "kv_cache_usage_perc": 0.25,
+            "num_preemptions_total": 0,
+            "generation_tokens_total": self.finished + self.extra,
+            "request_success_total": self.finished,
+        }
+        return "".join(f'vllm:{name}{{engine="0"}} {float(value)}\n' for name, value in figures.items())
+
+
 class Server:
     def __init__(self, words):
         self.flags = read_flags(words)
@@ -89,6 +123,7 @@ class Server:
         self.rules = [rule for rule in json.loads(os.environ.get("SCENARIO", "[]")) if self.applies(rule)]
         self.manner = {"answer": "The capital of France is Paris.", "tool_calls": True, "chat_template": True}
         self.exit_code = None
+        self.load = Load()
 
     def flag(self, name, default=None):
         return (self.flags.get(name) or [default])[-1]
@@ -140,6 +175,13 @@ class Server:
 
     async def app(self, scope, receive, send):
         body = (await receive())["body"]
+        if scope["path"] == "/metrics":
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            return await send({"type": "http.response.body", "body": self.load.metrics().encode()})
+        with self.load.request(scope["path"] in COMPLETIONS):
+            return await self.answer(scope, body, send)
+
+    async def answer(self, scope, body, send):
         status, reply = self.route(scope["path"], dict(scope["headers"]), json.loads(body or "{}"))
         await send({"type": "http.response.start", "status": status, "headers": []})
         await send({"type": "http.response.body", "body": b"" if reply is None else json.dumps(reply).encode()})
@@ -203,7 +245,8 @@ class Server:
                 listener.app = getattr(importlib.import_module(module), member)(listener.app)
             threading.Thread(target=listener.serve_forever, daemon=True).start()
         self.enter("ready")
-        threading.Event().wait()
+        self.load.engine.wait()
+        os._exit(1)
 
 
 def error(status, message):

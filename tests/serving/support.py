@@ -107,3 +107,20 @@ def pasted(line: str, host: GpuHost | None = None) -> str:
     reply = host.run(["sh", "-c", line]) if host else cli.finish(subprocess.Popen(["sh", "-c", line], **cli.PIPES))
     assert reply.code == 0, reply.stdout + reply.stderr
     return reply.stdout
+
+
+def answer_of(host: GpuHost, port: int = 8000, key: str | None = None) -> str | None:
+    """The model that answers a request on this port, if any does."""
+    body = json.dumps({"prompt": "Hi"})
+    reply = host.run(
+        ["curl", "-fsm", "20", f"127.0.0.1:{port}/v1/completions", "-H", f"Authorization: Bearer {key}", "-d", body]
+    )
+    return reply.json["model"] if reply.code == 0 and "Paris" in reply.stdout else None
+
+
+def settle(host: GpuHost) -> None:
+    wait_until(lambda: not job_processes(host), "the jobs to end", timeout=120)
+
+
+def differences(result: dict) -> dict:
+    return {one["what"]: (one["from"], one["to"]) for one in result["differences"]}

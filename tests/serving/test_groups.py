@@ -14,6 +14,7 @@ from serving.support import (
     MODEL,
     NAME,
     User,
+    answer_of,
     await_hold,
     changed,
     containers,
@@ -22,6 +23,7 @@ from serving.support import (
     inspected,
     leftovers,
     pasted,
+    settle,
     up_words,
     variables,
 )
@@ -201,3 +203,36 @@ def test_replace_ends_a_launch_that_still_prepares_on_the_second_host(pair, regi
     User(pair[1], "openssh").up("--timeout", "0", image=registry.add_image(), code=75)
     assert ended(start_up(pair, "--replace"))["state"] == "ready"
     assert [leftovers(host) for host in pair] == [[NAME], [NAME]]
+
+
+RULES = [{"rank": 1, "if": "--die", "at": "loading", "print": "OSError: [Errno 28] No space left on device", "exit": 1}]
+RULES += [{"rank": 0, "if": "--die", "at": "loading", "hang": True}]
+
+
+def test_a_group_is_changed_as_one_and_comes_back_as_one(pair):
+    key = ended(start_up(pair, "--expose", rules=RULES))["api_key"]
+    old = [inspected(host)["Id"] for host in pair]
+    failed = serve("update", NAME, "--yes", "--", "--die", code=1)
+    assert (failed["rolled_back"], failed["failed_host"], failed["cause"]) == (True, "node1", "disk_full")
+    assert ([inspected(host)["Id"] for host in pair], answer_of(pair[0], key=key)) == (old, MODEL)
+    assert serve("update", NAME, "--yes", "--max-model-len", "4096")["api_key"] == key
+    assert [(leftovers(host), flag(host, "--max-model-len")) for host in pair] == [([NAME], "4096")] * 2
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_with_nobody_waiting_the_ranks_reach_one_verdict(pair, dies):
+    ended(start_up(pair, rules=[held_at("start") | {"if": "--hold"}, *RULES]))
+    old = [inspected(host)["Id"] for host in pair]
+    command = cli.start_script("serve", "update", NAME, "--yes", "--", "--hold", *["--die"] * dies)
+    for host in pair:
+        await_hold(host)
+    command.kill()
+    cli.finish(command)
+    for host in pair:
+        host.run(["docker", "exec", NAME, "touch", "/tmp/go"])
+    for host in pair:
+        settle(host)
+    assert [(inspected(host)["Id"] in old, host.docker("ps", "--format={{.Names}}")) for host in pair] == [
+        (dies, NAME)
+    ] * 2
+    assert wait_until(lambda: answer_of(pair[0]), "an answer") == MODEL

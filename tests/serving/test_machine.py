@@ -100,11 +100,37 @@ def test_a_replaced_launch_that_still_prepares_ends_at_once_and_a_container_serv
     serving = Reservation("chat", "me", (), "m", (0,), 8000, None, 1, None, 0, 1, True, "c0ffee")
     preparing = replace(serving, container_id=None)
     own = serving, preparing, replace(preparing, name="other")
-    assert step(launch_of(replaces=("chat",)), e.Begun(own), 0)[1] == (e.EndReplaced(preparing), e.Start())
+    assert step(launch_of(replaces=("chat",)), e.Begun(own), 0)[1] == (
+        e.EndReplaced(preparing),
+        e.Place(releasing=True),
+    )
 
 
 def test_a_retry_replaces_nothing_a_second_time():
     assert inspected(launch_of(replaces=("old",)), died())[0].plan.placement.replaces == ()
+
+
+def test_a_change_that_is_retried_still_replaces_the_server_that_came_back():
+    change = launch_of(replaces=("chat",), previous=launch_of(state="ready"))
+    assert inspected(change, died())[0].plan.placement.replaces == ("chat",)
+
+
+def test_only_one_who_waits_lets_the_old_server_go():
+    change, on_trial = (
+        launch_of(previous=launch_of(state="ready")),
+        replace(RUNNING, marks=frozenset({"lives", "started"})),
+    )
+    looked, actions = step(change, e.Checked(change.jobs, (on_trial,), False, {}), 0)
+    assert (looked.state, actions) == ("starting", (e.Conclude(),))
+    checked, actions = step(change, e.Checked(change.jobs, (on_trial,), True, {}), 0)
+    assert (checked.state, actions) == ("starting", (e.Accept(),))
+    assert step(checked, e.Accepted(in_time=False), 0) == (checked, (e.Inspect(),))
+    assert step(checked, e.Accepted(in_time=True), 0)[0].state == "ready"
+
+
+def test_one_that_became_ready_with_nobody_waiting_is_not_removed_for_a_stall():
+    restarted = replace(RUNNING, restart_policy="unless-stopped")
+    assert kinds(inspected(launch_of(), restarted, stalled=True)[1]) == [e.Conclude]
 
 
 class Died(Exception):
@@ -123,7 +149,7 @@ class World:
         if self.record:
             self.record, actions = step(self.record, event, self.count)
             for action in actions:
-                assert waiting or not isinstance(action, e.Remove | e.Start | e.Forget), "looking changed something"
+                assert waiting or not isinstance(action, e.Remove | e.Start | e.Accept), "looking changed something"
                 self.maybe_die()
                 outcome = self.perform(action, waiting)
                 self.check()
@@ -156,6 +182,8 @@ class World:
                 self.record = None
             case e.Inspect(stalled, suspected):
                 return e.Inspected(launch.jobs, self.ranks(), waiting, stalled, suspected)
+            case e.Accept():
+                return e.Accepted(all(rank.running for rank in self.ranks()))
             case e.Check():
                 self.looks.append(e.Checked(launch.jobs, self.ranks(), waiting, chance.choice([{}, garbled("!!!!")])))
         return None

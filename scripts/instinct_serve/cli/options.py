@@ -40,11 +40,11 @@ def add_name_arguments(parser: argparse.ArgumentParser, optional: bool = False) 
     add_host_arguments(parser, several=True)
 
 
-def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool) -> None:
+def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_model: str = DEFAULT_MODEL) -> None:
     """With `hardware`, the command can also plan for GPUs that are not at hand."""
     add = parser.add_argument
     features: dict[str, Any] = {"action": "append", "type": one_line, "default": [], "metavar": "FEATURE"}
-    add("model", nargs="?", metavar="MODEL", help=f"a Hub id or URL, or a host's folder (default: {DEFAULT_MODEL})")
+    add("model", nargs="?", metavar="MODEL", help=f"a Hub id or URL, or a host's folder (default: {default_model})")
     add("--variant", type=one_line, help="one of the recipe's precision variants, such as fp8")
     add("--tp", type=positive_int, metavar="N", help="tensor-parallel size, across all nodes")
     add("--pp", type=positive_int, metavar="N", help="pipeline stages (default: one for each node)")
@@ -61,6 +61,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool) -> None:
     add("--goal", type=str.lower, choices=("latency", "throughput"), help="choose the layout and settings for this")
     add("--expose", nargs="?", const="0.0.0.0", metavar="ADDRESS", help="publish the port beyond loopback, with a key")
     add("--interface", type=one_line, metavar="NAME", help="the network interface by which hosts reach each other")
+    add("--restart", type=str.lower, metavar="POLICY", help="`no` turns off the restart after a crash or a reboot")
     add("--no-compile-cache", action="store_true", help="do not keep vLLM's compile cache on the host")
     add("--replace", action="store_true", help="replace your own launch that has this name, --port or --gpus")
     add("--force", action="store_true", help="try what is expected to fail")

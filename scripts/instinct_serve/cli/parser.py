@@ -25,10 +25,15 @@ COMMANDS = {
     "wait": Command("wait", "carry on waiting for a launch"),
     "status": Command("status", "show your endpoints, or one of them"),
     "logs": Command("logs", "show the end of an endpoint's log"),
+    "update": Command("update", "change what you name in an endpoint and keep the rest; rolls back if it fails"),
+    "rollback": Command("rollback", "return an endpoint to its settings before the last change"),
+    "restart": Command("restart", "start an endpoint again with the same settings"),
     "stop": Command("stop", "stop one of your endpoints and free its GPUs"),
     "diagnose": Command("diagnose", "name the cause of a failed launch, or of a saved log"),
     "models": Command("models", "list what can be served on this hardware"),
     "bench": Command("bench", "measure a running endpoint"),
+    "pull": Command("pull", "fetch a model's image and weights ahead, holding no GPU"),
+    "prune": Command("prune", "remove what this tool fetched for you and nothing uses"),
     "export": Command("export", "write the plan for Docker Compose or Kubernetes"),
     "detect": Command("detect", "list the host's Instinct GPUs"),
     "validate": Command("validate", "check that the host can serve"),
@@ -62,8 +67,12 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse `argv`. A command that sets a default for `vllm_args` gets what follows `--` there."""
-        own, raw = _split_at_dashes(argv) if self._takes_vllm_args() else (argv, [])
-        self._refuse_unknown_flags(_split_at_dashes(argv)[0])
+        own, raw = _split_at_dashes(argv)
+        while "--unset" in own[:-1]:  # its value is a flag
+            at = own.index("--unset")
+            own[at : at + 2] = [f"--unset={own[at + 1]}"]
+        self._refuse_unknown_flags(own)
+        own, raw = (own, raw) if self._takes_vllm_args() else (own + raw, [])
         options, extra = self.parse_known_intermixed_args(own)
         if extra:
             self.error(f"{extra[-1]!r} is one argument too many")

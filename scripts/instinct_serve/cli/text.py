@@ -29,6 +29,10 @@ class Page:
     def line(self, text: str = "", style: str | None = None) -> None:
         self.parts((text, style))
 
+    def clear(self) -> None:
+        """Before the next frame of a live view."""
+        print("\x1b[H\x1b[J" if self._stream.isatty() else "\n", end="", file=self._stream)
+
     def pairs(self, title: str, rows: Iterable[tuple[str, object]]) -> None:
         """Names and values. A row whose value is None is left out."""
         shown = [(name, str(value)) for name, value in rows if value is not None]

@@ -8,7 +8,7 @@ from instinct_serve.arguments import render
 from instinct_serve.changes import Change
 from instinct_serve.hosts.target import Target
 from instinct_serve.planning.container import arguments_of, container_of
-from instinct_serve.planning.plan import Node, Plan
+from instinct_serve.planning.plan import RESTART, Node, Plan
 from instinct_serve.planning.request import USER
 from instinct_serve.runtimes.docker.command import line_to_paste
 
@@ -18,7 +18,7 @@ PLAN_FORMAT = 1
 def printed_plan(plan: Plan, explain: bool) -> dict[str, Any]:
     flags = {argument.flag: argument.origin for argument in arguments_of(plan, 0)}
     origins = flags | {name: plan.spec.env_origins.get(name, "") for name in plan.spec.env}
-    beside = {"origins": explain and origins, "already_running": plan.placement.already_running}
+    beside = {"origins": explain and origins, "already_running": bool(plan.placement.already_running)}
     return plan_to_json(plan, explain) | {key: value for key, value in beside.items() if value}
 
 
@@ -42,6 +42,17 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "hf_cache": spec.hf_cache,
         "no_compile_cache": not spec.compile_cache,
         "replaces": list(place.replaces),
+        "replaces_ids": list(place.replaces_ids),
+        "kept_secrets": list(place.kept_secrets),
+        "rotates_key": place.rotates_key,
+        "differences": list(about.differences),
+        "downtime_s": about.downtime_s,
+        "downtime_basis": about.downtime_basis,
+        "restart": spec.restart if spec.restart != RESTART else None,
+        "goal": about.goal,
+        "enable": list(about.enable),
+        "disable": list(about.disable),
+        "request": about.request and f"{about.request}:{plan.digest}",
         "chosen_by_user": [*sorted(place.pinned), *users],
         "bytes_read_per_token": about.bytes_read_per_token,
     }

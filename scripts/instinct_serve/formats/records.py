@@ -69,7 +69,9 @@ def damage(name: str = "*") -> tuple[str, ...]:
 def earlier(launch: Launch, *names: str) -> list[Launch]:
     """Older launches under these names on the same first host."""
     found = (old for name in dict.fromkeys(names) for old in named(name))
-    return [old for old in found if old.id < launch.id and old.targets[0].host == launch.targets[0].host]
+    replaced = launch.plan.placement.replaces_ids  # whatever the host was called then
+    older = (old for old in found if old.id < launch.id)
+    return [old for old in older if old.targets[0].host == launch.targets[0].host or old.jobs[0].id in replaced]
 
 
 def delete(launch: Launch) -> None:

@@ -19,7 +19,7 @@ from instinct_serve.models.names import normalize_model
 from instinct_serve.models.settings import settings_from
 from instinct_serve.planning import request
 from instinct_serve.planning.container import arguments_of
-from instinct_serve.planning.plan import DEFAULT_MASTER_PORT, Explanation, Node, Placement, Plan, ServerSpec
+from instinct_serve.planning.plan import DEFAULT_MASTER_PORT, RESTART, Explanation, Node, Placement, Plan, ServerSpec
 from instinct_serve.recipes.references import is_image_reference
 from instinct_serve.user_text import fault_among
 
@@ -67,6 +67,17 @@ class _Plan(_Node):
     hf_cache: str | None = None
     no_compile_cache: bool = False
     replaces: tuple[str, ...] = ()
+    replaces_ids: tuple[str, ...] = ()
+    kept_secrets: tuple[str, ...] = ()
+    rotates_key: bool = False
+    differences: tuple[dict[str, Any], ...] = ()
+    downtime_s: int | None = None
+    downtime_basis: str = ""
+    restart: str = RESTART
+    goal: str | None = None
+    enable: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    request: str = ""  # the request's digest, and that of the plan which it gave
     chosen_by_user: tuple[str, ...] = ()
     command_checksum: str = ""
     variant: str | None = None
@@ -143,6 +154,7 @@ def _plan(data: dict[str, Any]) -> Plan:
         expose=saved.expose,
         hf_cache=saved.hf_cache,
         compile_cache=not saved.no_compile_cache,
+        restart=saved.restart,
     )
     placement = Placement(
         name=saved.name,
@@ -152,11 +164,15 @@ def _plan(data: dict[str, Any]) -> Plan:
         master_port=saved.master_port,
         pinned=frozenset(saved.chosen_by_user) & {"gpus", "port", "name"},
         replaces=saved.replaces,
+        replaces_ids=saved.replaces_ids,
+        kept_secrets=saved.kept_secrets,
+        rotates_key=saved.rotates_key,
     )
     about = {name: getattr(saved, name) for name in Explanation.__dataclass_fields__}
     plan = Plan(spec, placement, replace(Explanation(**about), fit=saved.fit or None))
     _check_agreement(plan, saved, given)
-    return plan
+    asked, _, digest = saved.request.partition(":")
+    return plan.with_explanation(request=asked if digest == plan.digest else "")
 
 
 def _arguments(saved: _Plan) -> Arguments:
@@ -220,6 +236,8 @@ def _check_like_flags(plan: Plan) -> None:
     if normalize_model(spec.model) != spec.model:
         raise ValueError("model_id is not a Hub id or a folder")
     request.check_port(plan.placement.master_port)
+    if spec.restart not in request.RESTARTS:
+        raise ValueError(f"restart is not one of {', '.join(request.RESTARTS)}")
     request.check_name(plan.name)
     request.check_port(plan.placement.port)
     request.check_arguments(spec.arguments)

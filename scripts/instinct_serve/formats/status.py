@@ -5,9 +5,11 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from instinct_serve.diagnosis.load import advice
 from instinct_serve.errors import Refusal
 from instinct_serve.formats.plans import changes_to_json
 from instinct_serve.hosts.target import Target
@@ -28,6 +30,10 @@ class Status:
     steps: tuple[Step, ...] = ()
     warnings: tuple[str, ...] = ()
     reused: bool = False
+    health: str | None = None  # ok, hung, crash_looping or unreachable; None while it starts
+    restarts: int = 0
+    last_crash: Mapping[str, Any] | None = None
+    metrics: Mapping[str, Any] | None = None
     needs_wait: bool = False  # it has failed, and `wait` has yet to clean up or try again
 
     @property
@@ -56,6 +62,15 @@ class Status:
         failure = self.launch.failure
         return Refusal(failure["code"], failure["message"], failure["fix"]) if self.state == "failed" else None
 
+    @property
+    def rolled_back(self) -> bool:
+        """A change has failed, and the server from before it answers again."""
+        return self.state == "failed" and self.launch.failure.get("rolled_back", False)
+
+    @property
+    def is_well(self) -> bool:
+        return (self.state, self.health) == ("ready", "ok")
+
     def to_row(self) -> dict[str, Any]:
         """Its entry in a list of endpoints."""
         plan = self.launch.plan
@@ -64,7 +79,11 @@ class Status:
             "gpus": [*plan.nodes[0].gpus],
             "port": plan.placement.port or None,
         }
-        return {"name": self.name, "state": self.state, "model_id": plan.spec.model, **place}
+        vitals: dict[str, Any] = {"health": self.health, "restarts": self.restarts, "metrics": self.metrics}
+        vitals |= {"last_crash": self.last_crash} if self.last_crash else {}
+        vitals |= {"advice": said} if self.metrics and (said := advice(self.metrics)) else {}
+        vitals |= {"cause": self.launch.failure["cause"]} if self.error else {}
+        return {"name": self.name, "state": self.state, "model_id": plan.spec.model, **place, **vitals}
 
     def to_dict(self) -> dict[str, Any]:
         """What `status NAME` prints, less `next`."""
@@ -80,11 +99,16 @@ class Status:
             "changes": changes_to_json(plan.explanation.changes),
             "warnings": list(self.warnings),
         }
+        if plan.explanation.differences:
+            result["differences"] = list(plan.explanation.differences)
         if plan.is_group:
             pairs = zip(launch.targets, plan.nodes, strict=True)
             result["nodes"] = [{"host": target.host, "gpus": list(node.gpus)} for target, node in pairs]
         if error := self.error:
-            result |= _picked(launch.failure, "cause", "evidence", "failed_host", "log", "offer") | error.to_json()
+            result |= (
+                _picked(launch.failure, "cause", "evidence", "failed_host", "log", "offer", "rolled_back")
+                | error.to_json()
+            )
         else:
             result |= self._ready() if self.state == "ready" else self._starting()
         return result | ({"reused": True} if self.reused else {})

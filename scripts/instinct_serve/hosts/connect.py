@@ -1,7 +1,11 @@
 """Open a shell on a target."""
 
+import contextlib
+import math
 import os
 import shutil
+import time
+from collections.abc import Iterator
 from functools import partial
 
 from instinct_serve import packages
@@ -16,6 +20,7 @@ from instinct_serve.shell import Shell
 _START_SHELL = "exec sh"
 _CONNECT_SECONDS = 15
 _KEEP_ALIVE_SECONDS = 10
+_LEAST_SECONDS = 10
 _OPENSSH_OPTIONS = (
     "BatchMode=yes",
     f"ConnectTimeout={_CONNECT_SECONDS}",
@@ -71,12 +76,23 @@ class Connections:
 
     def __init__(self) -> None:
         self._shells: dict[Target, Shell] = {}
+        self.deadline = math.inf  # of the command that uses them
+        self._opened_at = time.monotonic()
 
     def to(self, target: Target | None) -> Shell:
         target = target or Target()
         if target not in self._shells:
             self._shells[target] = open_shell(target)
         return self._shells[target]
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Bound the waits for a container engine. Even the shortest timeout leaves time to begin and to look once."""
+        self.deadline = deadline if deadline > self._opened_at + _LEAST_SECONDS else time.monotonic() + _LEAST_SECONDS
+        try:
+            yield
+        finally:
+            self.deadline = math.inf
 
     def close(self) -> None:
         for shell in self._shells.values():

@@ -49,6 +49,7 @@ class Container:
     status: str = ""  # the engine's word: created, running, exited, ...
     render_nodes: tuple[str, ...] = ()  # of a running container that is not ours and was given only some GPUs
     mounts: Mapping[str, str] = field(default_factory=dict)  # each target's source
+    created_at: float = 0
 
 
 @dataclass(frozen=True)

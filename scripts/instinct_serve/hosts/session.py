@@ -20,6 +20,7 @@ _ENDED_BY_TIMEOUT = (TIMED_OUT, 128 + 9, 128 + 15)
 _MARKER_ROOM = 256
 _PREAMBLE = """
 set +euvx
+export INSTINCT_SESSION=$$
 if timeout -k 1 9 true </dev/null >/dev/null 2>&1
 then limited() { timeout -k 2 "$@"; }
 else limited() { shift; (exec "$@"); }

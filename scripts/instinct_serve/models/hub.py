@@ -183,16 +183,20 @@ def _read(repository: _Repository, revision: str | None) -> Checkpoint:
 
     # The third request goes to whatever matters most among the things still unknown.
     weights, index = file_sets.weight_candidates(sizes)
-    tokenizer = None
+    tokenizer, missing = None, file_sets.missing_shards(weights) if file_sets.is_one_series(weights) else 0
     if None in sizes.values():
         sizes = repository.sizes()
     elif index and not file_sets.is_one_series(weights):
         shards = section(documents.optional_json(repository.text(index, _MAX_INDEX_BYTES)) or {}, "weight_map")
+        missing = len(set(map(str, shards.values())) - sizes.keys())
         weights = sorted(set(map(str, shards.values())) & sizes.keys()) or weights
     elif "hf_quant_config.json" in sizes and not config.get("quantization_config"):
         config = documents.with_quantizer(config, repository.text("hf_quant_config.json"))
     elif "tokenizer_config.json" in sizes:
         tokenizer = documents.optional_json(repository.text("tokenizer_config.json"))
+    if missing:
+        message = f"{model_id} is incomplete on the Hub: {missing} of its weight files are missing."
+        raise Refusal("model_not_found", message, "Wait for its upload to finish, or give `-- --revision` a whole one.")
     if not weights or not all(sizes.get(name) for name in weights):
         raise Unreadable(f"The Hub does not give the size of the weights of {model_id}.", _TRY_AGAIN, config)
 

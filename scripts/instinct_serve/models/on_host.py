@@ -30,6 +30,8 @@ describe() (
     part folder; pwd -P
     part name; echo "$2"
     part files; ls -Llnd -- * additional_chat_templates/* 2>/dev/null
+    part pointers
+    find -L . -maxdepth 1 -type f -size -3 -exec grep -l '^version https://git-lfs' {{}} + 2>/dev/null
     part links
     for file in *; do [ ! -L "$file" ] || printf '%s\t%s\n' "$file" "$(readlink -f -- "$file")"; done
     for file in {" ".join((*_DOCUMENTS, *documents.TEMPLATE_FILES))}; do
@@ -147,6 +149,14 @@ def _checkpoint(model_id: str, source: str, parts: dict[str, str]) -> Checkpoint
         adapter = documents.optional_json(parts.get("adapter_config.json")) or {}
         raise file_sets.adapter_refusal(model_id, adapter.get("base_model_name_or_path"))
     name = file_sets.require_model(model_id, sizes)
+    pointers = [line.removeprefix("./") for line in parts["pointers"].splitlines()]
+    if pointers := [
+        file for file, _ in file_sets.needed_files(sizes, file_sets.weight_candidates(sizes)[0]) if file in pointers
+    ]:
+        message = (
+            f"{model_id} is incomplete: {len(pointers)} of its files, such as {pointers[0]}, are Git LFS pointers."
+        )
+        raise Refusal("model_not_found", message, "Run `git lfs pull` in that folder, or fetch it with `hf download`.")
     config = documents.parse_config(model_id, name, parts.get(name, ""))
     config = documents.with_quantizer(config, parts.get("hf_quant_config.json"))
     weights, index = file_sets.weight_candidates(sizes)

@@ -72,6 +72,11 @@ def arguments_of(plan: Plan, rank: int, rendezvous: Arguments | None = None) -> 
     return (*plan.spec.arguments, *rendezvous * plan.is_group, *[GUARD] * (plan.spec.has_key and rank == 0))
 
 
+def restart_policy(plan: Plan) -> str:
+    """The ranks of a group work only if they start together, so none restarts alone."""
+    return "no" if plan.is_group else plan.spec.restart
+
+
 def guard_source() -> str:
     return source(f"inside/{GUARD_FILE}")
 

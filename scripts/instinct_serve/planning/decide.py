@@ -23,7 +23,7 @@ from instinct_serve.planning.explain import (
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.fixes import LENGTH, subject_of
 from instinct_serve.planning.layout_fit import Candidate, LayoutFit, traits_of
-from instinct_serve.planning.placement import already_running, place, to_replace
+from instinct_serve.planning.placement import already_running, identities, place, to_replace
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.pool import Pool, pool_of
 from instinct_serve.planning.request import Request, default_name
@@ -33,6 +33,8 @@ from instinct_serve.recipes.blacklist import objection_by_architecture
 from instinct_serve.recipes.gates import check_checkpoint, overrule, precision_support
 from instinct_serve.recipes.images import choose_image
 from instinct_serve.recipes.selection import Selection, alternatives, select, suggest
+
+_GROUP_STAYS_DOWN = "A group does not come back after a crash or a reboot, since its ranks must start together."
 
 
 def decide(request: Request, facts: Facts) -> Plan:
@@ -47,14 +49,24 @@ def decide(request: Request, facts: Facts) -> Plan:
         return running
     leaving = to_replace(hosts, name, request.port, request.gpus) if request.replace else ()
     draft = _draft(request, facts, pool_of(hosts, request.gpus, leaving, request.force))
-    return place(draft.with_placement(replaces=leaving), facts.hosts, request.interface)
+    return place(
+        draft.with_placement(replaces=leaving, replaces_ids=identities(hosts, leaving)), facts.hosts, request.interface
+    )
 
 
 def _running(request: Request, facts: Facts, name: str) -> Plan | None:
     """Plan as if each of the user's launches of this model were not there, and see whether it comes out again."""
     hosts = [one.host for one in facts.hosts]
     for held in own_reservations(hosts[0]):
-        if held.live and (held.name.startswith(name) or held.model_id.lower() == request.model.lower()):
+        recorded = facts.launched.get(held.identity) if held.live and held.request == request.digest else None
+        if recorded and (running := already_running(_as_asked(recorded, request), facts.hosts)):
+            facts.need(running.spec.model)
+            return running
+        if held.live and (
+            held.request == request.digest
+            or held.name.startswith(name)
+            or held.model_id.lower() == request.model.lower()
+        ):
             # A fix may have been remembered since it started.
             for known in (facts, replace(facts, fixes={})) if facts.fixes else (facts,):
                 try:
@@ -66,6 +78,20 @@ def _running(request: Request, facts: Facts, name: str) -> Plan | None:
     return None
 
 
+def _as_asked(recorded: Plan, request: Request) -> Plan:
+    """A running plan, in the place that this request asks for."""
+    pins = {"gpus": request.gpus, "port": request.port, "name": request.name}
+    asked = recorded.with_spec(hf_cache=request.hf_cache, compile_cache=not request.no_compile_cache).with_placement(
+        nodes=tuple(replace(node, gpus=tuple(request.gpus or node.gpus)) for node in recorded.nodes),
+        port=request.port or recorded.placement.port,
+        name=request.name or recorded.name,
+        pinned=frozenset(what for what, given in pins.items() if given is not None),
+        replaces=(),
+        replaces_ids=(),
+    )
+    return asked.with_explanation(differences=(), downtime_s=None, downtime_basis="")
+
+
 def _draft(request: Request, facts: Facts, pool: Pool) -> Plan:
     selection = select(
         facts.catalog, request.model, pool.hardware, variant=request.variant, force=request.force, nodes=pool.nodes
@@ -75,6 +101,7 @@ def _draft(request: Request, facts: Facts, pool: Pool) -> Plan:
         _refuse_beyond_native(chosen)
         chosen = chosen if chosen.works else _substitute(chosen, request, facts, pool)
     plan = draft_plan(chosen, request, pool)
+    plan = plan.noting(_GROUP_STAYS_DOWN if plan.is_group and request.restart != "no" else None)
     return plan.with_explanation(warnings=(*facts.catalog.warnings, *plan.explanation.warnings))
 
 

@@ -12,7 +12,7 @@ from instinct_serve.models.settings import settings_from
 from instinct_serve.planning.explain import context_warning
 from instinct_serve.planning.fit import with_fit
 from instinct_serve.planning.layout_fit import LayoutFit
-from instinct_serve.planning.plan import DEFAULT_PORT, Explanation, Node, Placement, Plan, ServerSpec
+from instinct_serve.planning.plan import DEFAULT_PORT, RESTART, Explanation, Node, Placement, Plan, ServerSpec
 from instinct_serve.planning.pool import Pool
 from instinct_serve.planning.request import Request, default_name
 
@@ -35,6 +35,7 @@ def draft_plan(chosen: LayoutFit, request: Request, pool: Pool) -> Plan:
         expose=request.address,
         hf_cache=request.hf_cache,
         compile_cache=not request.no_compile_cache,
+        restart=request.restart or RESTART,
     )
     placement = Placement(
         name=request.name or default_name(request.model),
@@ -48,6 +49,10 @@ def draft_plan(chosen: LayoutFit, request: Request, pool: Pool) -> Plan:
     explanation = Explanation(
         variant=selection.variant,
         recipe=selection.recipe_id,
+        goal=request.goal,
+        enable=tuple(request.enable),
+        disable=tuple(request.disable),
+        request=request.digest,
         precision=candidate.precision,
         precision_reason=selection.precision_reason,
         weight_memory_gb=round(checkpoint.weight_bytes / GIB, 2) if checkpoint else None,

@@ -9,6 +9,7 @@ from instinct_serve.hosts.target import Target
 from instinct_serve.models.checkpoint import Checkpoint, Unreadable
 from instinct_serve.models.names import is_folder
 from instinct_serve.planning.fixes import Fix, Subject
+from instinct_serve.planning.plan import Plan
 from instinct_serve.recipes.catalog import Catalog
 
 
@@ -40,6 +41,7 @@ class Facts:
     fixes: Mapping[Subject, tuple[Fix, ...]] = field(default_factory=dict)
     checkpoints: Mapping[str, Checkpoint | Refusal] = field(default_factory=dict)  # a failure keeps its reason
     has_token: bool = False
+    launched: Mapping[str, Plan] = field(default_factory=dict)  # by job, the plans of which there is a record
 
     def need(self, *models: str) -> None:
         if missing := [model for model in models if model not in self.checkpoints]:

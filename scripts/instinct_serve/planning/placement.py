@@ -10,7 +10,7 @@ from instinct_serve.hosts.images import has_image
 from instinct_serve.planning.container import INNER_COMPILE_CACHE, INNER_HUB_CACHE
 from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.network import group_warnings, join_nodes
-from instinct_serve.planning.plan import Node, Plan
+from instinct_serve.planning.plan import Node, Placement, Plan
 from instinct_serve.planning.pool import describe, free_gpus, same_kind
 from instinct_serve.planning.reservations import Occupancy, Reservation, describe_taken, occupancy, own_reservations
 
@@ -18,6 +18,7 @@ from instinct_serve.planning.reservations import Occupancy, Reservation, describ
 def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) -> Plan:
     """Keep what the plan has where that is free, move what the user did not choose, and refuse the rest."""
     wanted, head = plan.placement, hosts[0].host
+    _refuse_if_overtaken(wanted, hosts)
     taken = [occupancy(one.host, wanted.replaces) for one in hosts]
     nodes = tuple(_node(plan, one, _gpus(plan, node, one.host)) for node, one in zip(plan.nodes, hosts, strict=True))
     if plan.is_group:
@@ -26,7 +27,7 @@ def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) 
         _refuse_foreign_address(plan.spec.expose, head)
     (port, moved), (name, renamed) = _port(plan, taken[0], head), _name(plan, taken)
     master_port = _first_free(wanted.master_port, {*taken[0].ports, port}) if plan.is_group else wanted.master_port
-    placed = plan.with_placement(nodes=nodes, port=port, master_port=master_port, name=name, already_running=False)
+    placed = plan.with_placement(nodes=nodes, port=port, master_port=master_port, name=name, already_running="")
     wider = (_wider_mount(plan, node) for node in nodes)
     return placed.noting(*map(_forced, nodes, taken), *wider, *group_warnings(placed), moved, renamed)
 
@@ -41,7 +42,8 @@ def placed_again(plan: Plan, hosts: Sequence[HostFacts]) -> Plan:
 
 def already_running(plan: Plan, hosts: Sequence[HostFacts]) -> Plan | None:
     """The plan in the place of this user's live launch of it, if that is where the user asked for it."""
-    twin = next((held for held in own_reservations(hosts[0].host) if _is_launch_of(held, plan, hosts[0].host)), None)
+    head = hosts[0].host
+    twin = next((held for held in own_reservations(head) if _is_launch_of(held, plan, head)), None)
     if twin is None:
         return None
     nodes = []
@@ -49,7 +51,7 @@ def already_running(plan: Plan, hosts: Sequence[HostFacts]) -> Plan | None:
         gpus = next((held.gpus for held in own_reservations(one.host) if held.name == twin.name), twin.gpus)
         nodes.append(_node(plan, one, [gpu for gpu in one.host.gpus if gpu.index in gpus]))
     port = twin.port or plan.placement.port
-    return plan.with_placement(nodes=tuple(nodes), name=twin.name, port=port, already_running=True)
+    return plan.with_placement(nodes=tuple(nodes), name=twin.name, port=port, already_running=twin.identity)
 
 
 def _is_launch_of(held: Reservation, plan: Plan, host: Host) -> bool:
@@ -61,7 +63,8 @@ def _is_launch_of(held: Reservation, plan: Plan, host: Host) -> bool:
     if other_cache or (not spec.compile_cache and INNER_COMPILE_CACHE in held.mounts):
         return False
     is_there = held.live and held.rank == 0 and held.name not in wanted.replaces
-    return is_there and plan.digest in held.digests and all(same[what] for what in wanted.pinned)
+    is_same_request = held.request == plan.explanation.request != "" and held.node_count == len(plan.nodes)
+    return is_there and (is_same_request or plan.digest in held.digests) and all(same[what] for what in wanted.pinned)
 
 
 def to_replace(hosts: Sequence[Host], name: str, port: int | None, gpus: Sequence[int] | None) -> tuple[str, ...]:
@@ -77,6 +80,19 @@ def to_replace(hosts: Sequence[Host], name: str, port: int | None, gpus: Sequenc
             message = f"{held.name} also runs on other hosts, so it cannot be replaced from these alone."
             raise Refusal("name_in_use", message, fix=f"Run `stop {held.name}` first.")
     return tuple(found)
+
+
+def identities(hosts: Sequence[Host], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(sorted({held.identity for host in hosts for held in own_reservations(host) if held.name in names}))
+
+
+def _refuse_if_overtaken(wanted: Placement, hosts: Sequence[HostFacts]) -> None:
+    """A plan replaces the launches that it was made for, never a later one of the same name."""
+    for one in hosts if wanted.replaces_ids else ():
+        for held in own_reservations(one.host):
+            if held.live and held.name in wanted.replaces and held.identity not in wanted.replaces_ids:
+                message = f"{held.name} on {one.host.label} is no longer the launch that this plan was to replace."
+                raise Refusal("name_in_use", message, fix="Run the command again, to see what would change now.")
 
 
 def _gpus(plan: Plan, node: Node, host: Host) -> Sequence[Gpu]:

@@ -13,6 +13,7 @@ from instinct_serve.hosts.facts import Engine
 from instinct_serve.hosts.target import Target
 
 API_KEY = "VLLM_API_KEY"
+RESTART = "unless-stopped"
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8000
 DEFAULT_MASTER_PORT = 29501
@@ -51,6 +52,7 @@ class ServerSpec:
     expose: str | None = None
     hf_cache: str | None = None
     compile_cache: bool = True
+    restart: str = RESTART  # the policy that it gets once it has been ready
 
     @property
     def tp(self) -> int:
@@ -67,6 +69,10 @@ class ServerSpec:
     @property
     def served_name(self) -> str:
         return value_of(self.arguments, "--served-model-name") or self.model
+
+    @property
+    def revision(self) -> str | None:
+        return value_of(self.arguments, "--revision")
 
     @property
     def address(self) -> str:
@@ -89,9 +95,12 @@ class Placement:
     master_port: int = DEFAULT_MASTER_PORT
     pinned: frozenset[str] = frozenset()  # which of gpus, port and name the user chose: refused if taken, never moved
     replaces: tuple[str, ...] = ()
+    replaces_ids: tuple[str, ...] = ()  # the very launches that had those names; empty in a plan of an early release
+    kept_secrets: tuple[str, ...] = ()  # taken from the replaced launch, whatever the user's shell holds
+    rotates_key: bool = False
     force: bool = False
     offline: bool = False
-    already_running: bool = False
+    already_running: str = ""  # the identity of the launch that serves this plan
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,13 @@ class Explanation:
     bytes_read_per_token: int | None = None
     max_model_len: int | None = None
     fit: Mapping[str, Any] | None = None
+    goal: str | None = None
+    enable: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
+    request: str = ""  # a digest of what was asked for, while the plan is still that
+    differences: tuple[Mapping[str, Any], ...] = ()  # from the launch that it replaces: what, from, to
+    downtime_s: int | None = None
+    downtime_basis: str = ""
     warnings: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
 

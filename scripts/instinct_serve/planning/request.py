@@ -1,6 +1,8 @@
 """What the user asked for, with vLLM's own spellings of our flags folded in."""
 
+import hashlib
 import ipaddress
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,14 +13,14 @@ from instinct_serve import shapes
 from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, value_of, without
 from instinct_serve.errors import Refusal
 from instinct_serve.models.names import normalize_model
-from instinct_serve.user_text import fault_among
+from instinct_serve.user_text import SECRET_NAME, fault_among
 
 USER = "user"
+RESTARTS = ("no", "unless-stopped", "always", "on-failure")
 GOALS = ("latency", "throughput")
 _MOST_GPUS = 1024
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,99}")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_SECRET = re.compile(r"(?<!PER_)(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)_KEY)$", re.IGNORECASE)
 _SAME_AS_OURS = {
     "--tensor-parallel-size": "tp",
     "--pipeline-parallel-size": "pp",
@@ -68,6 +70,7 @@ class Request:
     goal: str | None = None
     expose: str | bool | None = None  # an address, or True for all of them
     vllm_args: Sequence[str] = ()
+    restart: str | None = None  # "no", or an engine's policy
     no_compile_cache: bool = False
     allow_nightly: bool = False
     offline: bool = False
@@ -93,6 +96,14 @@ class Request:
     @property
     def address(self) -> str | None:
         return "0.0.0.0" if self.expose is True else None if self.expose in (None, False) else str(self.expose)
+
+    @property
+    def digest(self) -> str:
+        """Equal for requests of the same server, whatever the recipes, the Hub and the free GPUs are today."""
+        layout = [self.variant, self.tp, self.pp, self.dp, self.goal, sorted(self.enable), sorted(self.disable)]
+        settings = [sorted(one.tokens() for one in self.arguments), sorted(self.env.items()), self.address]
+        what = [self.model.lower(), self.image, self.allow_nightly, self.interface, layout, settings]
+        return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     @property
     def revision(self) -> str | None:
@@ -141,6 +152,9 @@ def _check_numbers(request: Request) -> None:
         number = getattr(request, name)
         refuse_if(isinstance(number, int) and number < 1, f"{name} is {number}.", "Give a whole number of 1 or more.")
     refuse_if(request.goal not in (None, *GOALS), f"{request.goal!r} is not a goal.", f"Use {' or '.join(GOALS)}.")
+    refuse_if(
+        request.restart not in (None, *RESTARTS), "That is no restart policy.", f"Use one of: {', '.join(RESTARTS)}."
+    )
     gpus, count = request.gpus, request.gpu_count
     if gpus is not None:
         is_list = gpus and gpus[0] >= 0 and len(set(gpus)) == len(gpus)
@@ -210,7 +224,7 @@ def check_variable(name: str, has_value: bool) -> None:
     if name.endswith("_VISIBLE_DEVICES"):
         message = f"{name} would hide the container's GPUs, which it numbers from 0."
         raise Refusal("usage", message, fix="Choose GPUs with --gpus 0,1.")
-    if has_value and _SECRET.search(name):
+    if has_value and SECRET_NAME.search(name):
         raise Refusal(
             "usage",
             f"{name} looks like a secret, and its value would show in the plan and in process lists.",

@@ -1,5 +1,6 @@
 """Who holds what on a host, and so what is free. Labels are the state that all users share."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,9 @@ PREFIX = "instinct-serve."
 OWNER = f"{PREFIX}owner"
 PLAN = f"{PREFIX}plan"
 JOB = f"{PREFIX}job"
+# The ends of the names of containers that a change has put aside.
+REPLACED = re.compile(r"\.replaced\.[a-z-]+\.instinct-[0-9a-f]+$")
+FAILED = re.compile(r"\.failed\.instinct-[0-9a-f]+$")
 MOUNT = f"{PREFIX}mount."  # on a claim, followed by the target
 
 
@@ -33,15 +37,24 @@ class Reservation:
     container_id: str | None = None
     job: str | None = None
     mounts: Mapping[str, str] = field(default_factory=dict)  # each target's source
+    request: str = ""  # a digest of what was asked for
+    also_gpus: tuple[int, ...] = ()  # of a claim: what the launch that it replaces may need back
+    also_ports: tuple[int, ...] = ()
+    created_at: float = 0
+
+    @property
+    def identity(self) -> str:
+        """Tells it from a later launch of the same name."""
+        return self.job or (self.container_id or "")[:12]
 
 
 def reservations(host: Host) -> tuple[Reservation, ...]:
     """Claims come first: during a replacement the claim is the newer holder of the name."""
     claims = (_reservation(labels.get(f"{PREFIX}name", ""), labels, True) for labels in host.claims)
     containers = (
-        _reservation(container.name, container.labels, container.running, container)
+        _reservation(REPLACED.sub("", container.name), container.labels, container.running, container)
         for container in host.containers
-        if OWNER in container.labels and PLAN in container.labels
+        if OWNER in container.labels and PLAN in container.labels and not FAILED.search(container.name)
     )
     return (*claims, *containers)
 
@@ -72,6 +85,10 @@ def _reservation(name: str, labels: Mapping[str, str], live: bool, container: Co
         live=live,
         container_id=container.id if container else None,
         job=labels.get(JOB),
+        request=labels.get(f"{PREFIX}request", ""),
+        also_gpus=numbers("also-gpus"),
+        also_ports=numbers("also-ports"),
+        created_at=container.created_at if container else math.inf,
         mounts=container.mounts if container else {key[len(MOUNT) :]: labels[key] for key in labels if MOUNT in key},
     )
 
@@ -92,7 +109,7 @@ def occupancy(host: Host, leaving: Collection[str] = ()) -> Occupancy:
     going = [t for t in everyone if t.owner == host.user and (t.name in leaving or not t.live)]
     gone = {held.container_id for held in going}
     freed_gpus = {index for held in going if held.live for index in held.gpus}
-    freed_ports = {port for held in going if held.live for port in _ports(held)}
+    freed_ports = {port for held in going if held.live for port in ports_of(held)}
 
     gpus = {gpu.index: _use_of(gpu) for gpu in host.gpus if gpu.busy and gpu.index not in freed_gpus}
     ports = dict.fromkeys(host.listening_ports - freed_ports, "another program")
@@ -109,9 +126,9 @@ def occupancy(host: Host, leaving: Collection[str] = ()) -> Occupancy:
             holder = f"your {held.name}" if held.owner == host.user else f"{held.owner}'s {held.name}"
             names[held.name] = holder
             if held.live:
-                gpus |= dict.fromkeys(held.gpus, holder)
-                ports |= dict.fromkeys(_ports(held), holder)
-                off_limits.update(held.gpus if held.owner != host.user else ())
+                gpus |= dict.fromkeys((*held.gpus, *held.also_gpus), holder)
+                ports |= dict.fromkeys((*ports_of(held), *held.also_ports), holder)
+                off_limits.update((*held.gpus, *held.also_gpus) if held.owner != host.user else ())
     gpus |= {gpu.index: "outside this session's *_VISIBLE_DEVICES" for gpu in host.gpus if not gpu.allowed}
     return Occupancy(gpus, ports, names, frozenset(off_limits))
 
@@ -130,7 +147,7 @@ def describe_taken(taken: Mapping[int, str]) -> str:
     return "; ".join(f"GPU {','.join(indices)}: {holder}" for holder, indices in by_holder.items())
 
 
-def _ports(held: Reservation) -> list[int]:
+def ports_of(held: Reservation) -> list[int]:
     return [port for port in (held.port, held.master_port if held.rank == 0 else None) if port]
 
 

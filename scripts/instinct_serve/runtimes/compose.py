@@ -9,15 +9,10 @@ from instinct_serve.planning.container import GUARD_FILE, INNER_PORT, container_
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.reservations import OWNER
 from instinct_serve.runtimes.docker.command import flags, groups, image_for, published_port, volume
+from instinct_serve.runtimes.keeper import health_command
 
 _COMPILE_VOLUME = "compile-cache"
 _LISTS = {"--cap-add": "cap_add", "--security-opt": "security_opt"}
-# The image has Python for certain, and curl only perhaps.
-_HEALTH_CHECK = (
-    "import http.client, sys; "
-    f"c = http.client.HTTPConnection('127.0.0.1', {INNER_PORT}, timeout=8); "
-    "c.request('GET', '/health'); sys.exit(c.getresponse().status != 200)"
-)
 
 
 def compose_file(plan: Plan) -> dict[str, Any]:
@@ -40,11 +35,11 @@ def compose_file(plan: Plan) -> dict[str, Any]:
         "volumes": [volume(mount) for mount in mounts if mount.role != "guard"],
         # Other users' launches read these to leave our GPUs alone.
         "labels": dict(container.labels),
-        "restart": "unless-stopped",
+        "restart": plan.spec.restart,
         "healthcheck": {
-            "test": ["CMD", "python3", "-c", _HEALTH_CHECK],
+            "test": ["CMD", *health_command(f"127.0.0.1:{INNER_PORT}", plan.spec.restart != "no")],
             "interval": "10s",
-            "timeout": "10s",
+            "timeout": "60s",
             "retries": 6,
             "start_period": f"{startup_seconds(plan)}s",
         },

@@ -1,5 +1,6 @@
 """What the rest of the code may ask of a runtime, and what it hears back."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -25,6 +26,16 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Link:
+    """Where the jobs of a group meet, to take a change or roll it back together."""
+
+    address: str
+    port: int
+    token: str
+    workers: int  # that the first rank waits for; 0 for a worker
+
+
+@dataclass(frozen=True)
 class Preparation:
     """What a job does before its container starts."""
 
@@ -33,18 +44,23 @@ class Preparation:
     model: str
     revision: str
     files: tuple[str, ...]  # to download
-    leaving: tuple[str, ...]  # containers that serve until the new one can start
+    leaving: Mapping[str, str]  # containers that serve until the new one can start, and where each answers inside
     idle: tuple[str, ...]  # render nodes that must be idle then
     release_seconds: int  # how long their memory may take to come back
     ports: tuple[int, ...]  # of the host's own network, which must be free then
     has_barrier: bool
+    address: str = ""  # where the new server answers inside its container; empty for a rank with no API
+    restart: str = "no"  # the policy, once it has answered
+    link: Link | None = None
+    also_held: Mapping[str, str] = field(default_factory=dict)  # labels for what the replaced ones may need back
+    starts: bool = True  # false for a job that only fetches
 
 
 @dataclass(frozen=True)
 class Claim:
     """Either the place is held, or `newcomers` lists the launches that the host has now."""
 
-    held: bool
+    held: bool | None  # None while the engine keeps the job waiting
     engine_start: str = ""
     newcomers: tuple[str, ...] = ()
 
@@ -53,7 +69,7 @@ class Claim:
 class Observation:
     """One rank at one moment."""
 
-    marks: frozenset[str] = frozenset()  # the job's words: lives, pulling, downloading, waiting, go, stopped
+    marks: frozenset[str] = frozenset()  # the job's words, such as lives, preparing, pulling or restored
     failed_step: str = ""
     job_output: tuple[str, ...] = ()  # of the failed step, or else of all
     layers: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # bytes pulled, and in all if known
@@ -66,6 +82,10 @@ class Observation:
     oom_killed: bool = False
     started_at: str = ""
     finished_at: str = ""
+    uptime: float = 0
+    restarts: int = 0
+    restarting: bool = False  # between two starts
+    restart_policy: str = "no"
     compilers: str = ""  # changes while kernels are being built
     gpus_present: bool | None = None
     devices_permitted: bool | None = None
@@ -73,11 +93,17 @@ class Observation:
 
     @property
     def preparing(self) -> bool:
-        return "lives" in self.marks
+        return "preparing" in self.marks
+
+    @property
+    def on_trial(self) -> bool:
+        """Its job has yet to commit it, or has died before it could."""
+        return "started" in self.marks
 
     @property
     def over(self) -> bool:
-        return not (self.preparing or self.running or self.engine_down)
+        is_rolled_back = {"restoring", "restored"} & self.marks
+        return not self.engine_down and bool(is_rolled_back or not (self.preparing or self.running))
 
     @property
     def vanished(self) -> bool:
@@ -86,6 +112,30 @@ class Observation:
     @property
     def output(self) -> tuple[str, ...]:
         return self.log or self.job_output
+
+
+@dataclass(frozen=True)
+class Described:
+    """A container's own settings, for one of which there is no record."""
+
+    image: str
+    command: tuple[str, ...]
+    env: Mapping[str, str]  # beyond the image's, and with the values of secrets
+    mounts: Mapping[str, str]
+    labels: Mapping[str, str]
+    restart_policy: str
+    manager: str = ""  # another tool that made it
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """Something that a job of this user brought onto the host."""
+
+    kind: str  # model, image or volume
+    name: str
+    size_bytes: int | None
+    used_at: float
+    used_by: str = ""
 
 
 class Runtime(Protocol):
@@ -97,23 +147,42 @@ class Runtime(Protocol):
     def start(self, job: Job, spec: ContainerSpec, preparation: Preparation, secrets: Mapping[str, str]) -> Claim:
         """Returns once the place is claimed. The job goes on without us."""
 
-    def observe(self, job: Job, model: str, patience: float = 0, log: tuple[int, int] = GLANCE) -> Observation:
-        """While the job prepares, wait up to `patience` seconds for it."""
+    def observe(
+        self, job: Job, model: str, patience: float = 0, log: tuple[int, int] = GLANCE, lease: float = 0
+    ) -> Observation:
+        """While the job prepares, wait up to `patience` seconds. For `lease` seconds it leaves the verdict to us."""
+
+    def accept(self, job: Job, restart: str) -> bool:
+        """Give the container its restart policy and let go of what it replaces. False if it is too late."""
 
     def open_barrier(self, job: Job) -> None: ...
 
-    def remove(self, job: Job, name: str, grace: int = 0) -> None:
-        """Only what carries our label and this user's name is ever touched."""
+    def remove(self, job: Job, name: str, gently: bool = False, drain: str = "") -> None:
+        """Touches only what is this user's, and brings back what the job has put aside. `drain` is an address."""
 
     def exec(self, container: str, argv: Sequence[str], stdin: str = "", timeout: float = 60) -> Result: ...
 
     def variables(self, container: str) -> dict[str, str]: ...
 
+    def describe(self, container: str) -> Described: ...
+
+    def log_before(self, container: str, started_at: str) -> list[str]:
+        """The end of the log of its earlier starts."""
+
+    def log_since(self, container: str, cursor: str, tail: int) -> tuple[list[str], str] | None:
+        """New lines, and the cursor after them. None once the container is gone."""
+
+    def fetched(self) -> list[Fetched]: ...
+
+    def discard(self, item: Fetched) -> str | None:
+        """Returns why not."""
+
     def search_log(self, container: str, pattern: str) -> list[str]:
         """Matching lines from the start of the log, which is sifted on the host however large it is."""
 
 
-def runtime_for(node: Node, shell: Shell) -> Runtime:
+def runtime_for(node: Node, shell: Shell, deadline: float = math.inf) -> Runtime:
+    """Nothing waits for the engine beyond `deadline`, a time of the monotonic clock."""
     from instinct_serve.runtimes.docker.engine import Docker
 
-    return Docker(node, shell)
+    return Docker(node, shell, deadline)

@@ -1,5 +1,6 @@
 """Feed the launch machine, and perform what it asks for. Nothing else changes a launch."""
 
+import contextlib
 import json
 import random
 import time
@@ -15,11 +16,10 @@ from instinct_serve.gather import gather_for, inspect_hosts
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.images import other_build
 from instinct_serve.launch import Launch
-from instinct_serve.planning.container import container_of
+from instinct_serve.planning.container import container_of, inner_origin, restart_policy
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.fixes import subject_of
 from instinct_serve.planning.plan import API_KEY
-from instinct_serve.planning.reservations import PREFIX
 from instinct_serve.progress import report
 from instinct_serve.runtimes.seam import WHOLE_LOG, Claim
 from instinct_serve.serving import events as e
@@ -27,17 +27,19 @@ from instinct_serve.serving import jobs
 from instinct_serve.serving.failure import Failure
 from instinct_serve.serving.lookup import launch_of
 from instinct_serve.serving.machine import step
-from instinct_serve.serving.ranks import observe, on_each, runtime_of
-from instinct_serve.serving.secrets import masked, secrets_for
+from instinct_serve.serving.ranks import observe, on_each, runtime_of, secrets_of
+from instinct_serve.serving.secrets import Secrets, inherited, masked, secrets_for
 
 _MOST_RACES = 30
 _DYING_SECONDS = 3
 
 
 class Driver:
-    def __init__(self, launch: Launch, connections: Connections, facts: Facts | None = None) -> None:
+    def __init__(
+        self, launch: Launch, connections: Connections, facts: Facts | None = None, secrets: Secrets | None = None
+    ) -> None:
         self.launch, self._connections, self._facts = launch, connections, facts or Facts()
-        self._secrets: dict[str, str] = {}  # an earlier try's: the shell that retries may not be the one that launched
+        self._secrets = dict(secrets or {})  # the shell that retries may not be the one that launched
         self._newcomers: list[str] = []
         self._races = 0
         self._waiting = True
@@ -87,8 +89,8 @@ class Driver:
                 return self._place(releasing)
             case e.Start():
                 return self._start()
-            case e.OpenBarrier(ranks):
-                return self._open_barrier(ranks)
+            case e.OpenBarrier(held):
+                return self._open_barrier(held)
             case e.Inspect(stalled, suspected):
                 if suspected and suspected.diagnosis.cause == "unknown":
                     time.sleep(_DYING_SECONDS)  # an engine that is dying has yet to log why
@@ -99,15 +101,38 @@ class Driver:
             case e.Offer(offered):
                 why = offered.explanation.changes[-1].why
                 offered = jobs.refitted(offered, gather_for(offered, launch.targets, connections))
-                text = json.dumps(plan_to_json(offered.with_placement(replaces=())), indent=2)
+                text = json.dumps(
+                    plan_to_json(offered if launch.previous else offered.with_placement(replaces=())), indent=2
+                )
                 if path := records.keep_text(launch, "next-plan.json", text):
                     return e.Kept({"next_plan": str(path), "offer": why})
-            case e.Remove(grace):
-                on_each(launch, connections, lambda runtime, job: runtime.remove(job, plan.name, grace))
-            case e.Forget(replaced):
-                for old in records.earlier(launch, plan.name, *plan.placement.replaces) if replaced else [launch]:
-                    records.delete(old)
+            case e.Accept():
+                # The first rank comes first: the others' jobs take its end for its verdict.
+                ranks = enumerate(launch.jobs)
+                return e.Accepted(
+                    all(runtime_of(launch, r, connections).accept(j, restart_policy(plan)) for r, j in ranks)
+                )
+            case e.Remove(gently):
+                drain = inner_origin(plan).removeprefix("http://") * gently
+                on_each(
+                    launch,
+                    connections,
+                    lambda rt, job: rt.remove(job, plan.name, gently, drain * (job == launch.jobs[0])),
+                )
+            case e.Forget(replaced=False):
+                records.delete(launch)
+            case e.Forget():
+                for old in records.earlier(launch, plan.name, *plan.placement.replaces):
+                    self._forget_if_over(old)
         return None
+
+    def _forget_if_over(self, old: Launch) -> None:
+        """Also clears away the container that a change left when it was rolled back with nobody waiting."""
+        with contextlib.suppress(Refusal):
+            if old.state == "failed" or all(seen.over for seen in observe(old, self._connections, log=(1, 1))):
+                if old.state == "starting":
+                    on_each(old, self._connections, lambda runtime, job: runtime.remove(job, old.plan.name))
+                records.delete(old)
 
     def _place(self, releasing: bool) -> e.Placed:
         if self._races > _MOST_RACES:
@@ -120,19 +145,21 @@ class Driver:
 
     def _start(self) -> e.Claimed:
         launch, key = self.launch, records.api_key(self.launch)
+        if launch.previous and launch.tried and not self._secrets:
+            self._secrets = inherited(launch.plan, secrets_of(launch.previous, self._connections))
         secrets = secrets_for(launch.plan, self._secrets | ({API_KEY: key} if key else {}))
         records.create(launch, secrets.get(API_KEY))
 
         def start(rank: int) -> Claim:
             spec = container_of(launch.plan, rank)
-            spec = replace(spec, labels={**spec.labels, f"{PREFIX}asked": launch.asked_digest})
+            spec = replace(spec, labels={**spec.labels, **jobs.own_labels(launch)})
             own = {name: value for name, value in secrets.items() if name in spec.secret_names}
             before = jobs.preparation(launch, rank, self._facts, frozenset(self._newcomers))
             return runtime_of(launch, rank, self._connections).start(launch.jobs[rank], spec, before, own)
 
         claims = tuple(background.each(start, range(len(launch.jobs))))
         self._newcomers += [newcomer for claim in claims for newcomer in claim.newcomers]
-        self._races += not all(claim.held for claim in claims)
+        self._races += any(claim.held is False for claim in claims)
         return e.Claimed(claims)
 
     def _open_barrier(self, ranks: tuple[int, ...]) -> e.Inspected | None:
@@ -153,7 +180,9 @@ class Driver:
                 self._secrets = runtime_of(launch, 0, self._connections).variables(container)
         paths = [
             records.keep_text(
-                launch, records.log_name(len(launch.tried), rank), masked("\n".join(seen.output), key) + "\n"
+                launch,
+                records.log_name(len(launch.tried), rank),
+                masked("\n".join(seen.output), launch.plan, key) + "\n",
             )
             for rank, seen in enumerate(action.ranks)
         ]

@@ -38,6 +38,11 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Accepted:
+    in_time: bool
+
+
+@dataclass(frozen=True)
 class Stopped: ...
 
 
@@ -54,11 +59,13 @@ class Seen:
 class Observed(Seen):
     healthy: bool
     stall_seconds: float
+    trouble: Failure | None = None  # it hangs or keeps crashing
 
 
 @dataclass(frozen=True)
 class Checked(Seen):
     outcome: Checks | Diagnosis
+    start_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,10 @@ class Check: ...
 
 
 @dataclass(frozen=True)
+class Accept: ...
+
+
+@dataclass(frozen=True)
 class Inspect:
     stalled: bool = False
     suspected: Failure | None = None
@@ -112,7 +123,9 @@ class Offer:
 
 @dataclass(frozen=True)
 class Remove:
-    grace: int = 0
+    """Also brings back what the launch has put aside."""
+
+    gently: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,5 +142,7 @@ class Conclude:
     failure: FailureReport | None = None
 
 
-Event = Begun | Placed | Claimed | Refused | Kept | Stopped | Observed | Checked | Inspected
-Action = EndReplaced | Place | Start | OpenBarrier | Check | Inspect | KeepLogs | Offer | Remove | Forget | Conclude
+Event = Accepted | Begun | Placed | Claimed | Refused | Kept | Stopped | Observed | Checked | Inspected
+Action = (
+    Accept | EndReplaced | Place | Start | OpenBarrier | Check | Inspect | KeepLogs | Offer | Remove | Forget | Conclude
+)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from instinct_serve.diagnosis.causes import Circumstances, Diagnosis, diagnose
+from instinct_serve.diagnosis.causes import Circumstances, Diagnosis, diagnose, garbled
 from instinct_serve.launch import FailureReport, Launch
 from instinct_serve.runtimes.seam import Observation
 
@@ -27,7 +27,9 @@ def first_failure(launch: Launch, ranks: Sequence[Observation], stalled: bool = 
 
     def order(failure: Failure) -> tuple[int, bool, str]:
         seen = ranks[failure.rank]
-        return 0 if failure.code else _SECONDARY.get(failure.diagnosis.cause, 0), not seen.over, seen.finished_at
+        # A rank that its job stopped for another's sake has no cause of its own.
+        weight = 9 if seen.failed_step == "peer" else 0 if failure.code else _SECONDARY.get(failure.diagnosis.cause, 0)
+        return weight, not seen.over, seen.finished_at
 
     return on_its_host(launch, min(failures, key=order))
 
@@ -36,7 +38,7 @@ def unhealthy(launch: Launch, ranks: Sequence[Observation]) -> Failure:
     """Of an endpoint that was ready, and whose containers have not ended."""
     if any(seen.engine_down for seen in ranks):
         return first_failure(launch, ranks)
-    fix = "Read its log with `logs NAME`; `up --replace` starts it again."
+    fix = "Read its log with `logs NAME`; `restart NAME` starts it again."
     return Failure(Diagnosis("unknown", "The container runs, but /health no longer answers.", ranks[0].log[-3:], fix))
 
 
@@ -77,6 +79,13 @@ def _of_rank(launch: Launch, rank: int, seen: Observation, stalled: bool) -> Fai
         return plainly("port_in_use", "A planned port was taken before the container started.", _UP_AGAIN)
     if seen.failed_step == "barrier":
         return plainly("unknown", "No `wait` came to start the ranks together.", _UP_AGAIN, True, "abandoned")
+    if seen.failed_step == "peer":
+        return plainly("unknown", "Another rank failed, or could not be reached over the hosts' network.", _UP_AGAIN)
+    if seen.failed_step == "answer":
+        return Failure(_wrong_answer(seen), rank)
+    if seen.failed_step == "stall":
+        found = diagnose(seen.log, Circumstances(running=True, stalled=True))
+        return Failure(found, rank, code="stalled" if found.cause == "unknown" else "")
     if seen.failed_step:
         return Failure(diagnose(seen.job_output, Circumstances(exit_code=1, running=False)), rank)
     if not seen.container and (seen.marks or not job.claimed):
@@ -90,6 +99,17 @@ def _of_rank(launch: Launch, rank: int, seen: Observation, stalled: bool) -> Fai
             "docker_unavailable", "The container engine restarted, which ended the container.", _UP_AGAIN, True
         )
     return Failure(found, rank, code="stalled" if stalled and found.cause == "unknown" else "")
+
+
+def _wrong_answer(seen: Observation) -> Diagnosis:
+    """The job asked the question itself, and wrote `CAUSE: TEXT`."""
+    said = [
+        line.partition(": ")
+        for line in seen.job_output
+        if line.startswith(("garbled_output:", "unguarded:", "unknown:"))
+    ]
+    cause, _, text = said[-1] if said else ("unknown", "", "The server failed its first request.")
+    return garbled(text) if cause == "garbled_output" else Diagnosis(cause, text, seen.log[-2:], "Read its log.")
 
 
 def _circumstances(seen: Observation, stalled: bool) -> Circumstances:

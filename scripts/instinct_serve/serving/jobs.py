@@ -3,15 +3,15 @@
 import os
 from dataclasses import replace
 
-from instinct_serve.arguments import value_of
 from instinct_serve.errors import Refusal
 from instinct_serve.launch import Launch
+from instinct_serve.planning.container import INNER_PORT, inner_origin, restart_policy, url_host
 from instinct_serve.planning.facts import Facts, HostFacts
 from instinct_serve.planning.fit import fitted_again
 from instinct_serve.planning.placement import already_running, placed_again
-from instinct_serve.planning.plan import Node, Plan
-from instinct_serve.planning.reservations import own_reservations
-from instinct_serve.runtimes.seam import Job, Preparation
+from instinct_serve.planning.plan import LOOPBACK, Node, Plan
+from instinct_serve.planning.reservations import PREFIX, Reservation, occupancy, own_reservations, ports_of
+from instinct_serve.runtimes.seam import Job, Link, Preparation
 from instinct_serve.serving.retry import try_key
 
 _RELEASE_SECONDS = 60
@@ -30,10 +30,10 @@ def refitted(plan: Plan, facts: Facts) -> Plan:
 def next_plan(launch: Launch, facts: Facts, releasing: bool) -> Plan:
     """After a failed try, or after another launch came first. That one may be of this very plan."""
     plan, hosts = launch.plan, facts.hosts
-    if not launch.tried:
-        return already_running(plan, hosts) or placed_again(plan, hosts)
     if releasing:
         hosts = tuple(map(_releasing, hosts, plan.nodes))
+    if not launch.tried:
+        return already_running(plan, hosts) or placed_again(plan, hosts)
     plan = placed_again(refitted(plan, facts), hosts)
     if try_key(plan) in launch.tried:
         raise Refusal("gpu_memory_in_use", "the same GPUs look free now, so the next try would be no different.", "")
@@ -44,6 +44,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
     plan, place, one = launch.plan, launch.plan.placement, facts.hosts[rank]
     own = own_reservations(one.host)
     leaving = [held for held in own if held.name in place.replaces or (held.name == plan.name and not held.live)]
+    live = [held for held in leaving if held.live and held.container_id]
     # sysfs counts the memory of a whole card, which says nothing of one partition.
     whole = [gpu for gpu in one.host.gpus if gpu.index in plan.nodes[rank].gpus and gpu.partition in (None, "SPX")]
     is_shared = place.force and "gpus" in place.pinned
@@ -51,14 +52,44 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
         host=one.host,
         seen=seen,
         model=plan.spec.model,
-        revision=value_of(plan.spec.arguments, "--revision") or "main",
+        revision=plan.spec.revision or "main",
         files=tuple(name for name, _ in one.missing_files(facts.checkpoint_if_readable(plan.spec.model))),
-        leaving=tuple(held.container_id for held in leaving if held.container_id),
+        leaving={held.container_id: _inner_address(held) for held in leaving if held.container_id},
         idle=() if is_shared else tuple(gpu.render_node for gpu in whole if gpu.render_node),
         release_seconds=_RELEASE_SECONDS if leaving or launch.tried else 0,
         ports=(place.port, place.master_port) if plan.is_group and rank == 0 else (),
         has_barrier=plan.is_group,
+        address="" if rank else inner_origin(plan).removeprefix("http://"),
+        restart=restart_policy(plan),
+        link=_link(launch, rank, facts) if plan.is_group and launch.previous else None,
+        also_held={
+            "also-gpus": ",".join(str(index) for held in live for index in held.gpus),
+            "also-ports": ",".join(str(port) for held in live for port in ports_of(held)),
+        }
+        if live or launch.previous
+        else {},
     )
+
+
+def own_labels(launch: Launch) -> dict[str, str]:
+    """Beyond those of the plan's `command`."""
+    plan = launch.plan
+    labels = {"asked": launch.asked_digest, "request": plan.explanation.request, "restart": plan.spec.restart}
+    return {PREFIX + key: value for key, value in labels.items() if value}
+
+
+def _inner_address(held: Reservation) -> str:
+    if held.node_count == 1:
+        return f"{LOOPBACK}:{INNER_PORT}"
+    address = {"0.0.0.0": LOOPBACK, "::": "::1", None: LOOPBACK}.get(held.expose, held.expose)
+    return f"{url_host(address or LOOPBACK)}:{held.port}" if held.port else ""
+
+
+def _link(launch: Launch, rank: int, facts: Facts) -> Link:
+    place = launch.plan.placement
+    taken = {*occupancy(facts.hosts[0].host).ports, place.port}
+    port = next(port for port in range(place.master_port + 100, 2**16) if port not in taken)
+    return Link(place.nodes[0].address, port, launch.jobs[0].id, 0 if rank else len(place.nodes) - 1)
 
 
 def _releasing(one: HostFacts, node: Node) -> HostFacts:

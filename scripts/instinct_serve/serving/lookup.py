@@ -1,7 +1,9 @@
 """Find one of this user's launches by name: in the records, or failing that from the labels on its hosts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from instinct_serve import invocation
 from instinct_serve.arguments import Argument
 from instinct_serve.errors import Refusal
 from instinct_serve.formats import records
@@ -9,7 +11,7 @@ from instinct_serve.gather import inspect_hosts
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.facts import Host
-from instinct_serve.hosts.target import Target
+from instinct_serve.hosts.target import Target, host_flags
 from instinct_serve.launch import Launch
 from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.plan import Node, Placement, Plan, ServerSpec
@@ -20,7 +22,7 @@ from instinct_serve.serving.ranks import observe
 
 def find_launch(name: str, targets: Sequence[Target], connections: Connections) -> Launch:
     """With no host named, a record says where the launch is."""
-    recorded = _recorded(name, targets)
+    recorded = recorded_launch(name, targets)
     if recorded and _still_there(recorded, connections):
         return recorded
     try:
@@ -34,20 +36,6 @@ def find_launch(name: str, targets: Sequence[Target], connections: Connections) 
         raise
 
 
-def launches_on(targets: Sequence[Target], connections: Connections) -> list[Launch]:
-    """What the labels show, then the launches of which only the record is left."""
-    hosts, found = working_hosts(targets, connections), dict[str, Launch]()
-    for one in hosts:
-        for held in own_reservations(one.host):
-            key, among = (held.name, hosts) if held.node_count > 1 else (f"{held.name} {one.target.label}", [one])
-            found.setdefault(key, launch_of(held, among))
-    names = {launch.plan.name for launch in found.values()}
-    for launch in records.named():
-        if launch.targets[0].host in (target.host for target in targets) and launch.plan.name not in names:
-            found.setdefault(launch.plan.name, launch)
-    return list(found.values())
-
-
 def working_hosts(targets: Sequence[Target], connections: Connections) -> tuple[HostFacts, ...]:
     hosts = inspect_hosts(targets, connections)
     for host in (one.host for one in hosts if one.host.engine.state != "running"):
@@ -57,7 +45,8 @@ def working_hosts(targets: Sequence[Target], connections: Connections) -> tuple[
 
 
 def launch_named(name: str, hosts: Sequence[HostFacts]) -> Launch | None:
-    named = (held for one in hosts for held in own_reservations(one.host) if held.name == name)
+    own = [held for one in hosts for held in own_reservations(one.host)]
+    named = sorted((held for held in own if held.name == name), key=lambda held: not held.live)
     return next((launch_of(held, hosts) for held in named), None)
 
 
@@ -80,25 +69,42 @@ def launch_of(held: Reservation, hosts: Sequence[HostFacts]) -> Launch:
     return Launch(plan, jobs=jobs, retry=False, hosts_not_named=head.node_count - len(ranks))
 
 
-def _recorded(name: str, targets: Sequence[Target]) -> Launch | None:
+def recorded_launch(name: str, targets: Sequence[Target]) -> Launch | None:
+    """The newest record of this name on these hosts; with no host named, on any."""
     launches = records.named(name)
     here = [launch for launch in launches if targets[0].host in (target.host for target in launch.targets)]
     if here:
         return _reached_as(here[0], {target.host: target for target in targets})
-    hosts = {launch.targets[0].label for launch in launches}
+    # A change may have been made under another spelling of the same host.
+    replaced = {identity for launch in launches for identity in launch.plan.placement.replaces_ids}
+    hosts = {launch.targets[0].label for launch in launches if launch.jobs[0].id not in replaced}
     if targets[0].host is None and len(hosts) > 1:
         raise Refusal("usage", f"{name} runs on {' and '.join(sorted(hosts))}.", fix="Say which with --host.")
     return launches[0] if targets[0].host is None and launches else None
 
 
+def previous_of(launch: Launch) -> Launch | None:
+    """What a change that has not been ready replaces, as its own record has it now."""
+    if launch.state == "ready" or not (was := launch.previous):
+        return None
+    return records.refreshed(was) or was
+
+
+def is_there(launch: Launch, connections: Connections) -> bool:
+    return not all(seen.vanished for seen in observe(launch, connections, log=(1, 1)))
+
+
 def _still_there(launch: Launch, connections: Connections) -> bool:
     try:
-        return not all(seen.vanished for seen in observe(launch, connections, log=(1, 1)))
+        was = previous_of(launch)
+        return is_there(launch, connections) or (was is not None and is_there(was, connections))
     except Refusal as refusal:
         # The other ranks of a group must stay within reach of `stop`.
         if launch.plan.is_group:
             return True
-        refusal.fix += f" If the host is gone for good, delete {records.folder_of(launch)}."
+        forget = invocation.command("stop", launch.plan.name, *host_flags(launch.targets), "--forget")
+        refusal.fix += f" If the host is gone for good, run: {forget}"
+        refusal.known |= {"name": launch.plan.name, "health": "unreachable"}
         raise
 
 
@@ -108,7 +114,7 @@ def _reached_as(launch: Launch, given: dict[str | None, Target]) -> Launch:
     for old in launch.targets:
         new = given.get(old.host, old)
         targets.append(Target(old.host, new.ssh_config or old.ssh_config, new.backend or old.backend))
-    return launch.with_targets(targets)
+    return replace(launch.with_targets(targets), previous=launch.previous and _reached_as(launch.previous, given))
 
 
 def _reached_through(launch: Launch, hosts: Sequence[HostFacts]) -> Launch:

@@ -11,28 +11,30 @@ from dataclasses import replace
 from instinct_serve.diagnosis.causes import Diagnosis
 from instinct_serve.diagnosis.phases import activity_mark
 from instinct_serve.launch import Launch
+from instinct_serve.planning.container import restart_policy
 from instinct_serve.runtimes.seam import Observation
 from instinct_serve.serving import events as e
 from instinct_serve.serving.failure import Failure, failure_report, first_failure, on_its_host, unhealthy
 from instinct_serve.serving.retry import next_step, try_key
 
 Outcome = tuple[Launch, tuple[e.Action, ...]]
-_GRACE_SECONDS = 10
 
 
 def step(launch: Launch, event: e.Event, now: float) -> Outcome:
     match event:
         case e.Begun(own):
-            # A replaced container serves until the new one can start. A job or a group cannot be left to it.
+            # A replaced container serves until the new one can start. A launch that is still under way ends now.
             replaced = [held for held in own if held.name in launch.plan.placement.replaces]
-            ends = (e.EndReplaced(held) for held in replaced if held.container_id is None or held.node_count > 1)
-            return launch, (*ends, e.Start())
+            ends = [e.EndReplaced(held) for held in replaced if held.container_id is None]
+            return launch, (*ends, e.Place(releasing=True) if ends else e.Start())
         case e.Placed(plan, jobs):
             action = e.Forget() if plan.placement.already_running else e.Start()
             return replace(launch, plan=plan, jobs=jobs, activity="", active_at=now), (action,)
-        case e.Claimed(claims) if all(claim.held for claim in claims):
+        case e.Claimed(claims) if all(claim.held is not False for claim in claims):
             pairs = zip(launch.jobs, claims, strict=True)
-            jobs = tuple(replace(job, claimed=True, engine_start=claim.engine_start) for job, claim in pairs)
+            jobs = tuple(
+                replace(job, claimed=bool(claim.held), engine_start=claim.engine_start) for job, claim in pairs
+            )
             return replace(launch, jobs=jobs, failure={}), ()
         case e.Claimed():
             return launch, (e.Remove(), e.Place())
@@ -44,17 +46,17 @@ def step(launch: Launch, event: e.Event, now: float) -> Outcome:
         case e.Kept(files):
             return replace(launch, failure=launch.failure | files), ()
         case e.Stopped():
-            return launch, (e.Remove(_GRACE_SECONDS if launch.state == "ready" or not launch.id else 0), e.Forget())
+            return launch, (e.Remove(gently=True), e.Forget())
+        case e.Accepted(in_time):
+            return _ready(launch) if in_time else (launch, (e.Inspect(),))
         case e.Seen(jobs) if [job.id for job in jobs] != [job.id for job in launch.jobs]:
             return launch, ()
         case e.Seen() if launch.failure:
             return launch, _unfinished(launch, event) if event.waiting else ()
         case e.Observed():
             return _observed(launch, event, now)
-        case e.Checked(ranks=ranks, outcome=outcome) if not isinstance(outcome, Diagnosis):
-            return replace(launch, state="ready", checks=outcome | {"started_at": ranks[0].started_at}), (e.Conclude(),)
-        case e.Checked(outcome=Diagnosis() as found):
-            return launch, (e.Inspect(suspected=on_its_host(launch, Failure(found))),)
+        case e.Checked():
+            return _checked(launch, event)
         case e.Inspected():
             return _inspected(launch, event)
     raise AssertionError(event)
@@ -67,45 +69,75 @@ def _unfinished(launch: Launch, seen: e.Seen) -> tuple[e.Action, ...]:
     return () if all(rank.vanished or rank.engine_down for rank in seen.ranks) else (e.Remove(),)
 
 
+def has_served(launch: Launch, head: Observation) -> bool:
+    """A job gives the container its restart policy only once it has answered."""
+    return launch.state == "ready" or head.restart_policy != "no"
+
+
+def is_proven(launch: Launch, head: Observation) -> bool:
+    """The checks were made on this very start of the container."""
+    return launch.checks.get("started_at") == head.started_at
+
+
 def _observed(launch: Launch, seen: e.Observed, now: float) -> Outcome:
     ranks, head = seen.ranks, seen.ranks[0]
-    # Our container exists, so those that held its name or place are gone.
-    tidy = (e.Forget(replaced=True),) if head.container and seen.waiting and launch.state == "starting" else ()
+    jobs = (replace(job, claimed=job.claimed or rank.running) for job, rank in zip(launch.jobs, ranks, strict=True))
+    launch = replace(launch, jobs=tuple(jobs))
     if any(rank.over for rank in ranks):
-        return launch, (*tidy, e.Inspect())
+        return launch, (e.Inspect(),)
     if (mark := _activity(ranks, launch.activity)) != launch.activity:
         launch = replace(launch, activity=mark, active_at=now)
-    if head.running and launch.checks.get("started_at", head.started_at) != head.started_at:
-        launch = replace(launch, state="starting", checks={})  # someone has restarted the container
+    if seen.trouble:
+        return launch, (e.Conclude(failure_report(launch, seen.trouble)),)
+    is_settled = launch.state == "ready" and (is_proven(launch, head) or not head.running) and not seen.waiting
     held = tuple(number for number, rank in enumerate(ranks) if "waiting" in rank.marks and "go" not in rank.marks)
     if seen.healthy:
-        return launch, (*tidy, e.Conclude() if launch.state == "ready" and not seen.waiting else e.Check())
+        return launch, (e.Conclude() if is_settled else e.Check(),)
     if held and not launch.hosts_not_named and all(rank.running or {"waiting", "go"} & rank.marks for rank in ranks):
         return launch, (e.OpenBarrier(held),)
-    if launch.state == "ready" and not seen.waiting:
+    if is_settled and not head.restarting:
         return launch, (e.Conclude(failure_report(launch, unhealthy(launch, ranks))),)
     has_stalled = seen.waiting and now - launch.active_at > seen.stall_seconds
-    return launch, (*tidy, e.Inspect(stalled=True)) if has_stalled else tidy
+    return launch, (e.Inspect(stalled=True),) if has_stalled else ()
+
+
+def _checked(launch: Launch, seen: e.Checked) -> Outcome:
+    head = seen.ranks[0]
+    if isinstance(seen.outcome, Diagnosis):
+        return launch, (e.Inspect(suspected=on_its_host(launch, Failure(seen.outcome))),)
+    checks = seen.outcome | {"started_at": head.started_at}
+    launch = replace(launch, checks=checks, start_seconds=seen.start_seconds or launch.start_seconds)
+    on_trial = any(rank.on_trial for rank in seen.ranks)
+    if launch.id and seen.waiting and (on_trial or head.restart_policy != restart_policy(launch.plan)):
+        return launch, (e.Accept(),)
+    # Whoever only looks leaves the verdict to the job.
+    return (launch, (e.Conclude(),)) if on_trial else _ready(launch)
+
+
+def _ready(launch: Launch) -> Outcome:
+    tidy = (e.Forget(replaced=True),) * (launch.state != "ready")
+    return replace(launch, state="ready"), (*tidy, e.Conclude())
 
 
 def _inspected(launch: Launch, seen: e.Inspected) -> Outcome:
     ranks, is_over = seen.ranks, any(rank.over for rank in seen.ranks)
     if not (is_over or seen.stalled or seen.suspected):
         return launch, ()
-    failure = _cause(launch, seen)
+    failure, was_ready = _cause(launch, seen), has_served(launch, ranks[0])
     report = failure_report(launch, failure)
     # A running endpoint that once answered may be in use, and a sick engine can remove nothing.
-    hands_off = (launch.state == "ready" and not is_over) or any(rank.engine_down for rank in ranks)
+    hands_off = (was_ready and not is_over) or any(rank.engine_down for rank in ranks)
     if hands_off or not (launch.id and seen.waiting):
         return launch, (e.Conclude(report),)
     failed = replace(launch, state="failed", failure=report, tried=(*launch.tried, try_key(launch.plan)))
-    retry = None if launch.state == "ready" else next_step(failed, failure)
+    failed = replace(failed, previous=None) if was_ready else failed
+    retry = None if was_ready else next_step(failed, failure)
     clean_up = e.KeepLogs(ranks), e.Remove()
     if retry is None or retry.needs_yes:
         return failed, (*clean_up, e.Offer(retry.plan)) if retry and retry.plan != launch.plan else clean_up
-    # What the launch was to replace goes just before its container starts. After that, the names may be in new use.
+    # What a job replaced and cannot bring back is gone, and its name may be in new use.
     has_replaced = any(rank.container or rank.failed_step in ("gpus", "ports", "run") for rank in ranks)
-    plan = retry.plan.with_placement(replaces=()) if has_replaced else retry.plan
+    plan = retry.plan.with_placement(replaces=()) if has_replaced and not launch.previous else retry.plan
     again = replace(failed, state="starting", plan=plan, fixes=(*launch.fixes, *filter(None, [retry.fix])))
     return again, (*clean_up, e.Place(releasing=bool(ranks[0].container) and report["cause"] != "gpu_memory_in_use"))
 

@@ -32,6 +32,10 @@ class Meter:
         steps = [self._pull(seen, now)] if "pulling" in seen.marks else []
         if "downloading" in seen.marks and (seen.downloaded_bytes or not steps):
             steps.append(self._download(seen, job, now))
+        if "draining" in seen.marks:
+            return [
+                Step("draining", "the old server finishes its requests and stops", None, stall_seconds("starting", ()))
+            ]
         doing = "waiting for the other nodes" if "waiting" in seen.marks else "starting the container"
         return steps or [Step("starting", doing, None, stall_seconds("starting", ()))]
 

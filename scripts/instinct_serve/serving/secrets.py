@@ -8,6 +8,7 @@ from instinct_serve.diagnosis.logtext import redact
 from instinct_serve.errors import Refusal
 from instinct_serve.models.token import hub_token
 from instinct_serve.planning.plan import API_KEY, Plan
+from instinct_serve.user_text import secret_values, without_values
 
 Secrets = Mapping[str, str]
 
@@ -23,8 +24,20 @@ def secrets_for(plan: Plan, kept: Secrets) -> Secrets:
     return found | ({API_KEY: _key(known.get(API_KEY, ""))} if plan.spec.has_key else {})
 
 
-def masked(text: str, key: str | None) -> str:
-    return redact(text.replace(key, "[redacted]") if key else text)
+def inherited(plan: Plan, old: Secrets) -> dict[str, str]:
+    """What a change takes over from the launch that it replaces: what the plan keeps, and what this shell lacks."""
+    place, shell = plan.placement, {**os.environ, "HF_TOKEN": hub_token() or ""}
+    names = ["HF_TOKEN", *plan.spec.passed_env, API_KEY]
+    kept = {name: old[name] for name in names if name in old and (name in place.kept_secrets or not shell.get(name))}
+    if place.rotates_key and shell.get(API_KEY, "").strip() in ("", old.get(API_KEY)):
+        kept[API_KEY] = _key("")
+    return kept
+
+
+def masked(text: str, plan: Plan, key: str | None) -> str:
+    """By the values that are known here, and then by the look of a secret."""
+    known = {**os.environ, "HF_TOKEN": hub_token() or "", "KEPT_API_KEY": key or ""}
+    return redact(without_values(text, secret_values(known, plan.spec.passed_env)))
 
 
 def _key(chosen: str) -> str:

@@ -1,6 +1,8 @@
 """Name the cause of a failed launch, or of a saved log."""
 
 import argparse
+import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from instinct_serve.cli.options import (
 from instinct_serve.cli.text import Page
 from instinct_serve.diagnosis.logtext import read_lines
 from instinct_serve.errors import Refusal
+from instinct_serve.user_text import secret_values, without_values
 
 EXAMPLES = ("diagnose vllm-qwen3-32b --host me@gpu-box", "diagnose --log vllm.log", "diagnose --log - --exit-code 137")
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9")
@@ -48,7 +51,8 @@ def _diagnose_log(source: str, exit_code: int | None) -> dict[str, Any]:
             if stream.peek(8).startswith(_ARCHIVES):
                 fix = f"Unpack it first, as in: zcat FILE | {invocation.command('diagnose', '--log', '-')}"
                 raise Refusal("usage", "The log is compressed.", fix)
-            return Client.diagnose(read_lines(stream), exit_code).to_json()
+            found = Client.diagnose(read_lines(stream), exit_code).to_json()
+            return dict(json.loads(without_values(json.dumps(found), secret_values(os.environ))))
     except OSError as error:
         raise _usage(f"The log {source!r} cannot be read: {error.strerror}.") from error
 

@@ -15,13 +15,16 @@ EXAMPLES = ("stop vllm-qwen3-32b", "stop vllm-qwen3-32b --host me@gpu-box")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_name_arguments(parser)
+    parser.add_argument("--forget", action="store_true", help="delete its record even if its host does not answer")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     with client_for(options) as client:
-        return client.get(options.name).stop()
+        return client.forget(options.name) if options.forget else client.get(options.name).stop()
 
 
 def show(page: Page, result: Mapping[str, Any]) -> None:
-    page.line(f"Stopped {result['name']} on {', '.join(result['hosts'])}.")
+    if "hosts" not in result:
+        return
+    page.line(f"{'Forgot' if result.get('forgotten') else 'Stopped'} {result['name']} on {', '.join(result['hosts'])}.")
     page.bullets("Warnings", result.get("warnings", ()), "bold yellow")

@@ -3,9 +3,11 @@
 import argparse
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from instinct_serve import invocation
+from instinct_serve.api import Client
 from instinct_serve.cli.commands.wait import add_wait_arguments, awaited
 from instinct_serve.cli.commands.wait import show as show
 from instinct_serve.cli.options import (
@@ -17,6 +19,9 @@ from instinct_serve.cli.options import (
 )
 from instinct_serve.cli.views.plan import announce
 from instinct_serve.errors import Refusal
+
+if TYPE_CHECKING:
+    from instinct_serve import Plan
 
 EXAMPLES = (
     "up",
@@ -31,8 +36,7 @@ _WITH_A_SAVED_PLAN_AND_A_VALUE = ("--plan", "--timeout", "--host", "--ssh-config
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plan_arguments(parser, hardware=False)
     parser.add_argument("--plan", metavar="FILE", help="launch a plan saved by `plan --out`")
-    parser.add_argument("--yes", "-y", action="store_true", help="launch without asking")
-    add_wait_arguments(parser)
+    add_launch_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -44,21 +48,38 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         raise Refusal("usage", message, fix="Make a new plan with it.")
     with client_for(options) as client:
         if options.plan is None:
-            plan = client.check(client.plan(request_of(options)))
+            plan = client.plan(request_of(options))
         else:
-            plan = client.check(client.load(options.plan, options.replace, options.force, options.offline))
-        if not plan.placement.already_running:
-            confirm("up", plan.to_dict(), options)
-        return awaited(client.up(plan, not options.no_retry), options, began if options.yes else time.monotonic())
+            plan = client.load(options.plan, options.replace, options.force, options.offline)
+        return launched("up", client, plan, options, began)
 
 
-def confirm(verb: str, shown: dict[str, Any], options: argparse.Namespace) -> None:
+def add_launch_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--yes", "-y", action="store_true", help="go ahead without asking")
+    add_wait_arguments(parser)
+
+
+def launched(verb: str, client: Client, plan: "Plan", options: argparse.Namespace, began: float) -> dict[str, Any]:
+    plan = client.check(plan)
+    if not plan.placement.already_running:
+        shown = plan.to_dict() | ({} if verb == "up" else {"differences": list(plan.explanation.differences)})
+        confirm(verb, shown, options, lambda: announce(shown, in_full=options.as_text or not options.yes))
+    began = began if options.yes else time.monotonic()
+    left = None if options.timeout is None else options.timeout - (time.monotonic() - began)
+    result = awaited(client.up(plan, not options.no_retry, left), options, began)
+    return result if verb == "up" else {"differences": [], **result}
+
+
+def confirm(verb: str, shown: dict[str, Any], options: argparse.Namespace, draw: Callable[[], None]) -> bool:
+    """Raises unless the answer is yes."""
+    done, question = ("removed", "Remove these?") if verb == "prune" else ("launched", "Launch this?")
     if not (options.yes or (sys.stdin.isatty() and sys.stderr.isatty())):
-        again = invocation.command(verb, *agreed(options.argv, options.as_text, yes=True))
-        message = "Nothing was launched: this plan needs a yes."
-        raise Refusal("confirmation_required", message, "Check the plan, then add --yes.", **shown, next=again)
-    announce(shown, in_full=options.as_text or not options.yes)
+        words = agreed(options.argv, options.as_text or verb == "prune", yes=True)
+        message, fix = f"Nothing was {done}: this needs a yes.", "Check what is shown, then add --yes."
+        raise Refusal("confirmation_required", message, fix, **shown, next=invocation.command(verb, *words))
+    draw()
     if not options.yes:
-        print("\nLaunch this? [y/N] ", end="", file=sys.stderr, flush=True)
+        print(f"\n{question} [y/N] ", end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-            raise Refusal("confirmation_required", "Nothing was launched.", "Change the flags, or answer y.")
+            raise Refusal("confirmation_required", f"Nothing was {done}.", "Change the flags, or answer y.")
+    return True

@@ -70,6 +70,9 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     if state == "starting":
         rows.append(("Phase", f"{result['phase']} {result['progress']}"))
     rows += [("Log", result.get("log"))] if state == "failed" else _connection(result)
+    rows += _vitals(result)
+    if "rolled_back" in result:
+        rows.append(("Rolled back", "yes: the old server answers again" if result["rolled_back"] else "no"))
     page.pairs(f"\n{_TITLES[state]}{' (it was running already)' if result.get('reused') else ''}", rows)
     plan.show_notes(page, result)
     page.bullets("Evidence", result.get("evidence", ()))
@@ -104,3 +107,17 @@ def _cache(cache: Mapping[str, Any]) -> str:
         return f"{kind} {', '.join(known) or 'unknown'}"
 
     return f"{figures('predicted')}; {figures('logged')}"
+
+
+def _vitals(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    load, crash = result.get("metrics"), result.get("last_crash")
+    rows = [
+        ("Health", None if "rolled_back" in result else result["health"]),
+        ("Restarts", crash and f"{result['restarts']}, last for {crash['cause']}. {crash['message']}"),
+    ]
+    if load:
+        first = f", first token in {load['time_to_first_token_ms']:.0f} ms" if load["time_to_first_token_ms"] else ""
+        cache = f"cache {load['kv_cache_usage'] or 0:.0%} full, {load['preemptions']} preemptions"
+        rows.append(("Load", f"{load['running']} running, {load['waiting']} waiting, {cache}"))
+        rows.append(("Speed", f"{load['output_tokens_per_s']:g} tokens/s{first}"))
+    return [*rows, ("Advice", result.get("advice"))]

@@ -40,6 +40,12 @@ def _show_plan(page: Page, plan: Mapping[str, Any]) -> None:
     page.pairs("Plan (running already)" if plan.get("already_running") else "Plan", _rows(plan))
     if plan["fit"]:
         draw_memory(page, plan["fit"])
+    if plan.get("differences"):
+        page.line()
+        page.table(
+            ("What changes", "From", "To"),
+            ([one[key] for key in ("what", "from", "to")] for one in plan["differences"]),
+        )
     show_notes(page, plan)
     if "origins" in plan:
         page.line()
@@ -76,4 +82,5 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
         ),
         ("Name", plan["name"]),
         ("Replaces", ", ".join(plan.get("replaces", ())) or None),
+        ("Downtime", f"about {plan['downtime_s']} s, {plan['downtime_basis']}" if "downtime_s" in plan else None),
     ]

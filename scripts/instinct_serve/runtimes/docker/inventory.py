@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from instinct_serve.hosts.facts import Container, Engine, Host
@@ -124,7 +125,7 @@ def parse_containers(listing: Part, gpu_render_nodes: Collection[str]) -> tuple[
 
 
 def _container(fields: list[Any], gpu_render_nodes: Collection[str]) -> Container:
-    identifier, name, status, labels, asked_ports, bound_ports, devices, mounted = fields
+    identifier, name, status, labels, asked_ports, bound_ports, devices, mounted, created = fields
     running = status in _RUNNING
     bindings = (binding for ports in (asked_ports, bound_ports) for binding in _tcp_bindings(ports or {}))
     ports = {int(port) for binding in bindings if (port := str(binding.get("HostPort"))).isdecimal() and int(port)}
@@ -133,7 +134,25 @@ def _container(fields: list[Any], gpu_render_nodes: Collection[str]) -> Containe
     reserves = running and _OWNER_LABEL not in (labels or {}) and len(given) < len(gpu_render_nodes)
     nodes = tuple(sorted(given)) if reserves else ()
     mounts = {mount["Destination"]: mount.get("Source", "") for mount in mounted or []}
-    return Container(identifier, name.lstrip("/"), running, labels or {}, tuple(sorted(ports)), status, nodes, mounts)
+    return Container(
+        identifier,
+        name.lstrip("/"),
+        running,
+        labels or {},
+        tuple(sorted(ports)),
+        status,
+        nodes,
+        mounts,
+        seconds_of(created),
+    )
+
+
+def seconds_of(moment: str) -> float:
+    """The engines write nanoseconds, and a zone in several ways."""
+    parts = re.match(r"(\d{4}-\d\d-\d\d)[T ]([\d:]{8})[.\d]* ?(?:([+-]\d\d):?(\d\d))?", moment)
+    if not parts or parts[1] < "1970":
+        return 0
+    return datetime.fromisoformat(f"{parts[1]}T{parts[2]}{parts[3] or '+00'}:{parts[4] or '00'}").timestamp()
 
 
 def _tcp_bindings(ports: Mapping[str, Any]) -> list[Any]:

@@ -50,7 +50,7 @@ read_containers() {
   [ "$ids" ] || return 0
   fields='{{json .ID}},{{json .Name}},{{json .State.Status}},{{json .Config.Labels}}'
   fields=$fields',{{json .HostConfig.PortBindings}},{{json .NetworkSettings.Ports}},{{json .HostConfig.Devices}}'
-  fields=$fields',{{json .Mounts}}'
+  fields=$fields',{{json .Mounts}},{{json .Created}}'
   $ENGINE container inspect --format "container [$fields]" $ids
 }
 

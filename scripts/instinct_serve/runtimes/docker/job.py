@@ -9,17 +9,21 @@ from dataclasses import replace
 from instinct_serve import packages
 from instinct_serve.files import bundled, source
 from instinct_serve.hosts.images import has_image
+from instinct_serve.models.names import is_folder
 from instinct_serve.planning.container import GUARD_FILE, INNER_HUB_CACHE, ContainerSpec, guard_source
 from instinct_serve.planning.plan import Node
 from instinct_serve.planning.reservations import JOB, MOUNT, OWNER, PREFIX, reservations
 from instinct_serve.runtimes.docker.command import docker_run, each, image_for, labels
-from instinct_serve.runtimes.seam import Job, Preparation
+from instinct_serve.runtimes.keeper import health_command
+from instinct_serve.runtimes.seam import Job, Link, Preparation
 
 _DOWNLOAD = (
     "import sys, huggingface_hub as hub; repo, revision, cache, *files = sys.argv[1:]; "
     "hub.snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=files)"
 )
 _BARRIER_SECONDS = 12 * 3600
+_STALL_SECONDS = 1800
+_PROVER = ("diagnosis/logtext.py", "diagnosis/answers.py", "inside/keeper.py", "inside/prove.py")
 
 
 def job_folder(node: Node, job: Job) -> str:
@@ -27,14 +31,14 @@ def job_folder(node: Node, job: Job) -> str:
 
 
 def job_script(job: Job, spec: ContainerSpec, node: Node, before: Preparation, secrets: Mapping[str, str]) -> str:
-    spec = replace(spec, labels={**spec.labels, JOB: job.id})
+    spec = replace(spec, labels={**spec.labels, JOB: job.id, f"{PREFIX}secrets": " ".join(spec.secret_names)})
     endpoint = {name: value for name, value in spec.env.items() if name == "HF_ENDPOINT"}
     lines = [
         *(f"export {name}={shlex.quote(value)}" for name, value in {**endpoint, **secrets}.items()),
         *(f"{name}={shlex.quote(str(value))}" for name, value in _settings(job, spec, node, before).items()),
         *(f"{name}() {{ {body}; }}" for name, body in _functions(job, spec, node, before).items()),
     ]
-    return "\n".join([*lines, source("runtimes/docker/job.sh")])
+    return "\n".join([*lines, source("runtimes/docker/swap.sh", "runtimes/docker/job.sh")])
 
 
 def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> dict[str, object]:
@@ -45,9 +49,23 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
         "job": job.id,
         "folder": job_folder(node, job),
         "known": " ".join(sorted(known)),
-        "leaving": " ".join(before.leaving),
+        "leaving": " ".join(f"{container}={address}" for container, address in before.leaving.items()),
+        "starts": "1" * before.starts,
+        "address": before.address,
+        "restart": before.restart,
+        "links": "1" * bool(before.link),
+        "keeper": source("inside/keeper.py"),
+        "prover": re.sub(r"(?m)^from instinct_serve\S* import .*$", "", source(*_PROVER)),
+        "stall_seconds": _STALL_SECONDS,
+        "ledger": f"{node.state_folder}/fetched",
+        "image": image_for(spec, node),
+        "model_folder": ""
+        if is_folder(before.model)
+        else f"{node.hub_cache}/models--{before.model.replace('/', '--')}",
+        "volume": compiled.source if (compiled := spec.mount("compile")) and before.starts else "",
+        "must_download": "1" if before.also_held or not before.starts else "",
         "token_file": host.token_file or "/dev/null",
-        "downloads": "1" if before.files else "",
+        "downloads": ("image" if _downloader(node, before) == ["false"] else "host") if before.files else "",
         "pull_command": "" if has_image(host, spec.image) else shlex.join([engine, "pull", image_for(spec, node)]),
         "barrier_seconds": _BARRIER_SECONDS * before.has_barrier,
         "host_ports": " ".join(f"{port:04X}" for port in before.ports),
@@ -58,8 +76,9 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
 
 
 def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> dict[str, str]:
-    engine = node.engine.command
-    claim = {**spec.labels, f"{PREFIX}claim": job.id, f"{PREFIX}name": spec.name}
+    engine, run = node.engine.command, docker_run(spec, node)
+    claim = {**spec.labels, f"{PREFIX}claim": job.id, f"{PREFIX}name": spec.name, f"{PREFIX}image": spec.image}
+    claim |= {PREFIX + key: value for key, value in before.also_held.items()}
     claim |= {MOUNT + mount.target: mount.source for mount in spec.mounts if mount.role in ("hub", "compile")}
     # Podman reads a volume's labels as CSV.
     claim = {key: re.sub(r'[,"]', " ", value) for key, value in claim.items()}
@@ -72,12 +91,35 @@ def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -
     ]
     return {
         "make_folders": _make_folders(spec, node),
-        "create_claim": shlex.join([engine, "volume", "create", *labels(claim)])
+        "create_claim": "$briefly "
+        + shlex.join([engine, "volume", "create", *labels(claim)])
         + f' --label "{PREFIX}pid=$$" --label "{PREFIX}boot=$1" "$job"',
         "download_here": shlex.join(_downloader(node, before)),
         "download_in_image": shlex.join(in_image),
-        "run_container": shlex.join(docker_run(spec, node)),
+        "run_container": shlex.join([*run[:3], *_health_check(node, before), *run[3:]]),
+        "run_link": shlex.join(_link(job, spec, node, before.link) if before.link else ["false"]),
     }
+
+
+def _health_check(node: Node, before: Preparation) -> list[str]:
+    """Podman runs none without systemd, and before 5.1 it could not start the container again."""
+    if not before.address or node.engine.kind == "podman":
+        return []
+    command = shlex.join(health_command(before.address, before.restart != "no"))
+    return [f"--health-cmd={command}", "--health-interval=15s", "--health-timeout=60s", "--health-start-period=12h"]
+
+
+def _link(job: Job, spec: ContainerSpec, node: Node, link: Link) -> list[str]:
+    words = [node.engine.command, "run", "--rm", "--name", f"{job.id}-link", "--network=host", "--entrypoint=python3"]
+    words += [
+        *labels({OWNER: node.owner, JOB: job.id}),
+        image_for(spec, node),
+        "-I",
+        "-S",
+        "-c",
+        source("inside/link.py"),
+    ]
+    return [*words, link.address, str(link.port), link.token, str(link.workers)]
 
 
 def _make_folders(spec: ContainerSpec, node: Node) -> str:

@@ -1,39 +1,76 @@
-# One launch on one host, detached from whoever asked for it: claim, pull and download, run.
-# job.py puts the settings and the functions create_claim, run_container, download_here and
-# download_in_image before this text. It arrives on standard input, so that its secrets reach no file.
+# One launch on one host, detached from whoever asked for it: claim, fetch, swap, and then commit or roll back.
+# job.py puts the settings, the engine's commands and swap.sh before this text. It arrives on standard input, so that
+# its secrets reach no file. Its state is empty files, which a full disk still takes.
 
+mark() { touch "$folder/$1"; }
 fail() {
-    echo "$1" >"$folder/failed"
+    mark "failed.$1"
     exit 1
+}
+# Whoever started the job may have stopped listening.
+tell() { (echo instinct-job "$@"); }
+# A signal is handled during `wait`, but only after a command in the foreground.
+interruptibly() {
+    "$@" &
+    wait $!
 }
 
 finish() {
-    trap '' TERM
+    trap '' TERM USR1 USR2
     kill 0
-    if [ -n "$downloads_in_image" ]; then "$engine" rm -f "$job-download"; fi
-    "$engine" volume rm "$job"
-    rm -f "$folder/pulling" "$folder/downloading" "$folder/waiting"
-    if [ -n "$started" ]; then rm -rf "$folder"; fi
+    if [ "$helpers" ]; then "$engine" rm -f $helpers; fi
+    if [ "$swapping" ]; then roll_back; fi
+    if [ "$notes_model" ]; then note_model; fi
+    if [ "$claims" ]; then "$engine" volume rm "$job"; fi
+    cd "$folder" && rm -f pulling downloading waiting draining restoring
+    if [ "$is_done" ]; then rm -rf "$folder"; fi
 } >/dev/null 2>&1
 
-# A compare-and-swap under a lock that every user can take: the plan holds only if no launch
-# has appeared since the host was probed. Claims are listed first, as they end after their container starts.
-claim() {
+# It goes on for as long as the engine is down or the disk is full.
+roll_back() {
+    mark restoring
+    tries=43200 unparked=$serving
+    # A stop that was under way would undo the start, and a group's ranks only work if they start together.
+    until "$engine" ps -q && { for old in $unparked; do park "$old"; done; unparked=; } && restore; do
+        [ "$tries" -gt 0 ] || return
+        tries=$((tries - 1))
+        sleep 2
+    done
+    mark restored
+}
+
+launches() {
+    $1 "$engine" volume ls -q --filter label=instinct-serve.claim &&
+        $1 "$engine" ps -aq --filter label=instinct-serve.plan
+} 9<&-
+
+# A compare-and-swap under a lock that every user can take: the plan holds only if no launch has appeared since the
+# host was probed. Claims are listed first, as they end after their container starts.
+try_claim() {
     if [ -d /dev/dri ]; then exec 9</dev/dri; else exec 9</; fi
-    flock 9 || exit 1
-    seen=$("$engine" volume ls -q --filter label=instinct-serve.claim 9<&- &&
-        "$engine" ps -aq --filter label=instinct-serve.plan 9<&-) || exit 1
+    interruptibly flock 9 || exit 1
+    seen=$(launches "$briefly") || return
     for id in $seen; do
-        case " $known " in
+        case " $known $job " in
         *" $id "*) ;;
-        *) echo "instinct-job changed" $seen && exit ;;
+        *) tell changed $seen; is_done=1; exit ;;
         esac
     done
-    make_folders && mkdir -m 700 "$folder" && echo $$ >"$folder/pid" || exit 1
-    trap finish EXIT
-    trap 'exit 143' TERM
-    create_claim "$(cat /proc/sys/kernel/random/boot_id)" >/dev/null 9<&- || exit 1
-    exec 9<&-
+    claims=1
+    create_claim "$(cat /proc/sys/kernel/random/boot_id)" >/dev/null 9<&-
+}
+
+# An engine that hangs must not keep the lock from other users, so it gets a few seconds under it, now and then.
+claim() {
+    briefly="timeout -s KILL 8"
+    $briefly true 2>/dev/null || briefly=
+    while engine_start=$("$engine" network inspect -f '{{.Id}}' bridge 2>/dev/null) || "$engine" ps -q >/dev/null || exit 1; do
+        try_claim
+        code=$?
+        exec 9<&-
+        [ $code = 137 ] || return $code
+        interruptibly sleep 30
+    done
 }
 
 # Docker shows bytes only to a terminal.
@@ -47,31 +84,53 @@ pull() {
 
 disk_is_full() { tail -n 20 "$folder/download.log" | grep -qE 'No space left on device|Disk quota exceeded'; }
 
-# Unless the disk is full, a failed download is not final: vLLM fetches what is missing, or its log says why not.
+# For `prune`: a model counts as ours only if its folder was not there before, and nobody has added to it since.
+model_files() { (cd "$model_folder" && ls -i blobs snapshots | grep -v incomplete | cksum) 2>/dev/null; }
+note_model() { [ ! -d "$model_folder" ] || note model "$model_folder" "$(model_files)"; }
+entry() { printf %s/%s "$ledger" "$(printf %s "$2" | cksum | tr ' ' -).$1"; }
+note() { mkdir -p "$ledger" && printf '%s\n' "$2" "$3" >"$(entry "$@")"; }
+
+note_use() {
+    echo "$model_folder $image " >"$folder/wants"
+    if [ "$model_folder" ]; then
+        was=$(sed -n 2p "$(entry model "$model_folder")")
+        if [ ! -e "$model_folder" ] || { [ "$was" ] && [ "$was" = "$(model_files)" ]; }; then notes_model=1; fi
+    fi
+    touch -c "$(entry image "$image")"
+    if [ "$volume" ] && { [ -e "$(entry volume "$volume")" ] || ! "$engine" volume inspect "$volume" >/dev/null; }; then
+        note volume "$volume"
+    fi
+} 2>/dev/null
+
+# vLLM fetches what a failed download left, or its log says why not. But no working server is stopped for that.
 prepare() {
     if [ -n "$downloads" ]; then
-        : >"$folder/downloading"
+        mark downloading
         { download_here || download_here || download_here; } >"$folder/download.log" 2>&1 &
         download=$!
     fi
     if [ -n "$pull_command" ]; then
-        : >"$folder/pulling"
-        pull &
-        wait $! || fail pull
+        mark pulling
+        interruptibly pull || fail pull
+        note image "$image" "$("$engine" image inspect -f '{{.Id}}' "$image")"
         rm -f "$folder/pulling" "$folder/pull.log"
     fi
     if [ -n "$downloads" ] && ! wait "$download"; then
-        downloads_in_image=1
-        disk_is_full || download_in_image >>"$folder/download.log" 2>&1 &
-        wait $!
+        helpers=$job-download
+        disk_is_full || interruptibly download_in_image >>"$folder/download.log" 2>&1 || [ -z "$must_download" ] ||
+            has_no_downloader || fail download
         disk_is_full && fail download
     fi
     rm -f "$folder/downloading"
 }
 
+has_no_downloader() {
+    [ "$downloads$starts" = image1 ] && grep -qs "No module named 'huggingface_hub'" "$folder/download.log"
+}
+
 # Ranks that start far apart time out waiting for each other.
 await_other_ranks() {
-    : >"$folder/waiting"
+    mark waiting
     deadline=$(($(date +%s) + barrier_seconds))
     until [ -e "$folder/go" ]; do
         [ "$(date +%s)" -lt "$deadline" ] || fail barrier
@@ -85,6 +144,15 @@ gpus_are_idle() {
     for node in $render_nodes; do
         used=$(cat "/sys/class/drm/$node/device/mem_info_vram_used" 2>/dev/null)
         [ "${used:-0}" -le "$busy_bytes" ] 2>/dev/null || return 1
+    done
+}
+
+await_memory() {
+    patience=$((release_seconds * 5))
+    until gpus_are_idle; do
+        [ "$patience" -gt 0 ] || return
+        patience=$((patience - 1))
+        sleep 0.2
     done
 }
 
@@ -105,25 +173,99 @@ choose_token() {
     unset HF_TOKEN
 }
 
-main() {
-    choose_token
-    claim
-    echo "instinct-job claimed $("$engine" network inspect -f '{{.Id}}' bridge 2>/dev/null)"
-    exec >"$folder/job.log" 2>&1
-    prepare
-    [ "$barrier_seconds" = 0 ] || await_other_ranks
-    # What this launch replaces has served until now.
-    [ -z "$leaving" ] || "$engine" rm -f $leaving >/dev/null
-    patience=$release_seconds
-    until gpus_are_idle; do
-        [ "$patience" -gt 0 ] || fail gpus
-        patience=$((patience - 1))
-        sleep 1
+keeper() { printf %s "$keeper" | "$engine" exec -i "$1" python3 -I -S - "$2" "$3"; }
+
+# No rank stops its old server until all are ready to, and then they share one verdict.
+link_ranks() {
+    helpers="$helpers $job-link"
+    { run_link >"$folder/link.log" 2>&1 && kill -USR1 $$ || { mark failed.peer; kill -USR2 $$; }; } &
+    until grep -qsx linked "$folder/link.log"; do
+        [ -z "$verdict" ] || exit 1
+        sleep 0.1
     done
-    ports_are_free || fail ports
-    run_container >/dev/null || fail run
-    started=1
 }
 
-started= downloads_in_image=
+# What this launch replaces has served until now.
+make_way() {
+    "$engine" ps -q >/dev/null || fail run
+    for old in $leaving; do
+        case $(field "${old%%=*}" .State.Status 2>/dev/null) in
+        running | paused | restarting) serving="$serving ${old%%=*}" && draining="$draining $old" ;;
+        *) "$engine" rm -f "${old%%=*}" >/dev/null 2>&1 ;;
+        esac
+    done
+    [ -z "$serving" ] || mark draining
+    for old in $draining; do
+        [ -z "${old#*=}" ] || interruptibly keeper "${old%%=*}" drain "${old#*=}" >/dev/null 2>&1
+    done
+    [ -z "$links" ] || link_ranks
+    [ -z "$serving$links" ] || swapping=1
+    for old in $serving; do interruptibly park "$old" >/dev/null || fail run; done
+    rm -f "$folder/draining"
+}
+
+# A command that waits for the launch holds a lease, and makes the checks itself.
+is_watched() {
+    read -r expiry session <"$folder/lease" && [ "$(date +%s)" -lt "$expiry" ] && kill -0 "$session"
+} 2>/dev/null
+
+judge() {
+    keeper "$new" healthy "$address" >/dev/null 2>&1
+    while is_watched; do sleep 1; done
+    said=$(printf %s "$prover" | "$engine" exec -i "$new" python3 -I -S - prove "$address" 2>&1) && return
+    printf '%s\n' "$said"
+    sleep 3 # an engine that is dying has yet to log why
+    [ "$(field "$new" .State.Running)" != true ] || mark failed.answer
+    return 1
+}
+
+# Counters and clocks move in the log of a server that is stuck, too.
+await_stall() {
+    quiet=0
+    while [ $quiet -lt "$stall_seconds" ] || is_watched; do
+        sleep 10
+        now=$("$engine" logs --tail 200 "$new" 2>&1 | sed 's/\([0-9]*%\)\|[0-9]/\1/g' | sort -u | cksum)
+        if [ "$now" = "$before" ]; then quiet=$((quiet + 10)); else quiet=0 before=$now; fi
+    done
+    mark failed.stall
+}
+
+await_verdict() {
+    { "$engine" wait "$new" >/dev/null 2>&1; kill -USR2 $$; } &
+    [ -z "$address" ] || { judge && kill -USR1 $$ || kill -USR2 $$; } &
+    [ -z "$swapping" ] || [ -z "$address" ] || { await_stall && kill -USR2 $$; } &
+    until [ "$verdict" ]; do interruptibly sleep 1; done
+    trap '' USR1 USR2
+    [ "$verdict" = accept ] || exit 1
+    trap '' TERM
+    if [ "$links" ] && [ "$address" ]; then "$engine" kill -s USR1 "$job-link" && "$engine" wait "$job-link"; fi
+    commit "$restart" || exit 1
+    swapping= is_done=1
+}
+
+main() {
+    choose_token
+    trap ': "${verdict:=accept}"' USR1
+    trap ': "${verdict:=reject}"' USR2
+    make_folders && mkdir -m 700 "$folder" && echo $$ >"$folder/pid" || exit 1
+    trap finish EXIT
+    trap 'exit 143' TERM
+    [ -z "$starts" ] || claim || exit 1
+    tell claimed "$engine_start"
+    exec >"$folder/job.log" 2>&1
+    note_use
+    prepare
+    [ "$starts" ] || { is_done=1 && exit; }
+    [ "$barrier_seconds" = 0 ] || await_other_ranks
+    make_way
+    await_memory || fail gpus
+    ports_are_free || fail ports
+    [ -z "$verdict" ] || exit 1
+    new=$(run_container) || fail run
+    mark started
+    [ "$swapping" ] || is_done=1
+    if [ "$swapping" ] || [ "$restart" != no ]; then await_verdict; fi
+}
+
+verdict= is_done= claims= helpers= swapping= serving= draining= notes_model= engine_start= before=
 main </dev/null

@@ -1,11 +1,14 @@
 # One look at one rank of a launch. Each section opens with a line "MARKER name".
 engine=$1 job=$2 folder=$3 container=$4 marker=$5 model_cache=$6 patience=$7 log_lines=$8 log_bytes=$9
+lease_seconds=${10}
 
 section() { printf '\n%s %s\n' "$marker" "$1"; }
-job_lives() { [ -n "$pid" ] && grep -qs -- "$job" "/proc/$pid/cmdline"; }
+prepares() { job_lives && [ ! -e "$folder/started" ]; }
 
-pid=$(cat "$folder/pid" 2>/dev/null)
-while [ "$patience" -gt 0 ] && job_lives; do
+if [ "$lease_seconds" -gt 0 ] && job_lives; then
+    echo "$(($(date +%s) + lease_seconds)) $INSTINCT_SESSION" >"$folder/lease.new" && mv "$folder/lease.new" "$folder/lease"
+fi 2>/dev/null
+while [ "$patience" -gt 0 ] && prepares; do
     patience=$((patience - 1))
     sleep 0.1
 done
@@ -14,11 +17,13 @@ if [ -d "$model_cache" ]; then
     section downloaded_kib
     du -skL "$model_cache/blobs" 2>/dev/null | cut -f1
 fi
-if job_lives; then lives=1; else lives=; fi
+if prepares; then is_preparing=1; else is_preparing=; fi
+if [ "$is_preparing" ] || job_lives; then lives=1; else lives=; fi
 if [ -n "$job" ] && [ -d "$folder" ]; then
     section job
+    [ -z "$is_preparing" ] || echo preparing
     [ -z "$lives" ] || echo lives
-    ls "$folder"
+    ls "$folder" | grep -v "^lease"
     section failed
     cat "$folder/failed" 2>/dev/null
     section pull
@@ -28,7 +33,7 @@ if [ -n "$job" ] && [ -d "$folder" ]; then
     section run
     tail -c 8192 "$folder/job.log" 2>/dev/null
 fi
-[ -z "$lives" ] || exit 0
+[ -z "$is_preparing" ] || exit 0
 
 if [ -n "$container" ]; then filter=id=$container; else filter=label=instinct-serve.job=$job; fi
 if ! found=$("$engine" ps -aq --filter "$filter" --filter label=instinct-serve.plan 2>&1); then
@@ -38,12 +43,22 @@ if ! found=$("$engine" ps -aq --filter "$filter" --filter label=instinct-serve.p
 fi
 container=$(echo "$found" | grep -E '^[0-9a-f]{12,}$' | head -n 1)
 [ -n "$container" ] || exit 0
-state=$("$engine" inspect -f '{{.Id}} {{.State.Status}} {{.State.ExitCode}} {{.State.OOMKilled}} {{.State.FinishedAt}}
-{{.State.StartedAt}}' "$container") || exit 1
+fields='{{.Id}} {{.State.Status}} {{.State.ExitCode}} {{.State.OOMKilled}} {{.RestartCount}} {{.Name}}
+{{.State.FinishedAt}}
+{{.State.StartedAt}}
+{{.HostConfig.RestartPolicy.Name}}
+{{json (index .Config.Labels "instinct-serve.secrets")}}
+{{json .Config.Env}}'
+if ! state=$("$engine" inspect -f "$fields" "$container"); then
+    [ -z "$("$engine" ps -aq --filter "id=$container" 2>&1)" ] # it has just been removed
+    exit
+fi
 section container
-echo "$state"
-case $state in
-*" running "*)
+printf '%s\n' "$state"
+section now
+date +%s
+case ${state#* } in
+running*)
     section compilers
     "$engine" top "$container" 2>/dev/null | grep -E 'hipcc|clang|cc1plus|ld\.lld' | cksum
     ;;

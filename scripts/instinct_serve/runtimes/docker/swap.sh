@@ -1,0 +1,51 @@
+# Put a replaced container aside, and bring it back or let it go. All is read from the containers' names, so any of
+# these can be repeated, by the job or by a later command. They need `engine` and `job`.
+#   NAME.replaced.POLICY.JOB   stopped, and can be resumed
+#   NAME.failed.JOB            the container of a change that was rolled back, kept for its log
+
+# vLLM gives ROCm 15 s to free its memory, which a kill can leave held.
+STOP_SECONDS=30
+
+of_job() { "$engine" ps -aq --filter "label=instinct-serve.job=$job" --filter label=instinct-serve.plan; }
+parked() { "$engine" ps -a --format '{{.Names}}' --filter "name=replaced.*$job"; }
+field() { "$engine" inspect -f "{{$2}}" "$1"; }
+name_of() { field "$1" .Name | sed 's,^/,,; s/\.replaced\.[a-z-]*\.instinct-[0-9a-f]*$//'; }
+
+# With `always`, the engine itself starts it after a reboot or its own restart, when no job is left to.
+park() {
+    case $(field "$1" .Name) in *".$job") ;; *)
+        policy=$(field "$1" .HostConfig.RestartPolicy.Name) &&
+            "$engine" rename "$1" "$(name_of "$1").replaced.${policy:-no}.$job" || return
+        ;;
+    esac
+    "$engine" update --restart always "$1" 2>/dev/null
+    "$engine" stop -t $STOP_SECONDS "$1"
+}
+
+restore() {
+    olds=$(parked) && new=$(of_job) || return
+    [ "$olds" ] || return 0
+    if [ "$new" ]; then
+        "$engine" stop -t $STOP_SECONDS "$new" || return
+        case $(field "$new" .Name) in *".failed.$job") ;; *) "$engine" rename "$new" "$(name_of "$new").failed.$job" ;; esac
+        await_memory
+    fi
+    for old in $olds; do
+        policy=${old%".$job"}
+        # On a full disk, the failed container's files may be what is in the way.
+        "$engine" start "$old" || { [ "$new" ] && "$engine" rm -f "$new" && "$engine" start "$old"; } || return
+        "$engine" update --restart "${policy##*.}" "$old" 2>/dev/null
+        "$engine" rename "$old" "${old%.replaced.*}" || return
+    done
+}
+
+# $1 is the restart policy. An engine that cannot set one on a running container leaves it without.
+commit() {
+    olds=$(parked) && new=$(of_job) && [ "$new" ] || return
+    case $("$engine" inspect -f '{{.State.Running}}{{.Name}}' "$new") in true*".failed.$job" | false*) return 1 ;; esac
+    [ "$1" = no ] || "$engine" update --restart "$1" "$new" 2>/dev/null
+    [ -z "$olds" ] || "$engine" rm -f $olds
+}
+
+await_memory() { :; }
+job_lives() { pid=$(cat "$folder/pid" 2>/dev/null) && [ "$pid" ] && grep -qs -- "$job" "/proc/$pid/cmdline"; }
