@@ -24,3 +24,4 @@ class Remedy:
     drop_keys: tuple[str, ...] = ()
     set_env: Mapping[str, str] = field(default_factory=dict)
     needs_consent: bool = False
+    drop_env: tuple[str, ...] = ()

@@ -37,6 +37,7 @@ class FailureReport(TypedDict, total=False):
     rolled_back: bool  # set once it is known whether what a change replaced answers again
     next_plan: str
     offer: str
+    report: str
 
 
 @dataclass(frozen=True)

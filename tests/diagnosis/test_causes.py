@@ -12,7 +12,7 @@ from instinct_serve.diagnosis.entries import pattern
 from instinct_serve.diagnosis.logtext import clean_lines
 from instinct_serve.files import bundled
 
-CORPUS = Path(__file__).resolve().parents[3] / "shared/corpus/cases/logs.json"
+CORPUS = Path(__file__).resolve().parents[3] / "shared/corpus/cases"
 INFO = "(EngineCore pid=7) INFO 01-02 03:04:05 [core.py:1] "
 WARNING = "(EngineCore pid=7) WARNING 01-02 03:04:05 [core.py:2] "
 ERROR = "(EngineCore pid=7) ERROR 01-02 03:04:06 [core.py:3] "
@@ -154,7 +154,7 @@ FAILURES = [
     ),
     ("rccl_failure", "[FATAL ERROR]: HIP failure: 'invalid device pointer'", {}),
     ("tp_not_divisible", "RuntimeError: size_k must divisible by BLOCK_SIZE_K", {}),
-    ("aiter_crash", frame("forward", "vllm/rocm_aiter_mla.py") + "Memory access fault by GPU node-2", {}),
+    ("gpu_fault", frame("forward", "vllm/rocm_aiter_mla.py") + "Memory access fault by GPU node-2", {}),
     ("host_oom_killed", "node:1:1 [0] NCCL WARN Could not read node # 3\nKilled", {}),
     ("shared_memory", "Fatal Python error:Bus error", {}),
     ("bad_argument", "ValidationError: 1 validation error for CacheConfig\n  Value error, Too big. [type=x]", {}),
@@ -207,7 +207,6 @@ def test_unknown_shows_the_last_real_error():
     [
         OOM,
         frame("load_model"),
-        "Memory access fault by GPU node-2 on address 0x1.",
         "KeyError: 'w'\nRuntimeError: NCCL error: remote process exited or there was a network error",
         f"{READY}{ERROR}EngineCore encountered a fatal error.\n{ERROR}IndexError: 3",
         "",
@@ -321,9 +320,9 @@ def test_a_garbled_answer_is_its_own_evidence():
 def test_every_pattern_compiles_and_every_rule_can_be_worded():
     for rule in bundled("failures")["rules"]:
         for source in [*rule["match"], *rule.get("details", ()), *rule.get("unless", ())]:
-            assert source.replace("(?P<", "").replace(r"\S", "").islower()
+            assert re.sub(r"\(\?P<|\\[SW]", "", source).islower()
             pattern(source)
-        for variant in [rule, *rule.get("cases", ())]:
+        for variant in [rule, *(rule | case for case in rule.get("cases", ()))]:
             for templates in (variant["message"], variant["fix"]):
                 needed = set(re.findall(r"\{(\w+)\}", templates if isinstance(templates, str) else templates[-1]))
                 assert all(needed <= pattern(source).groupindex.keys() for source in rule["match"])
@@ -338,6 +337,13 @@ def test_any_text_gets_a_small_diagnosis(lines):
 
 
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs the logs in ../shared")
-def test_public_reports():
-    cases = json.loads(CORPUS.read_text(encoding="utf-8"))
+@pytest.mark.parametrize("name", ["logs.json", "faults.json"])
+def test_public_reports(name):
+    cases = json.loads((CORPUS / name).read_text(encoding="utf-8"))
     assert [case["id"] for case in cases if of(case["log"]).cause not in case["causes"]] == []
+    unhelpful = [
+        case["id"]
+        for case in cases
+        if case.get("fix_mentions") and not any(word in of(case["log"]).fix for word in case["fix_mentions"])
+    ]
+    assert unhelpful == []

@@ -3,6 +3,7 @@ import pytest
 from instinct_serve.arguments import layer, parse_arguments, render, without
 from instinct_serve.diagnosis.causes import Diagnosis, diagnose
 from instinct_serve.diagnosis.remedies import remedies
+from instinct_serve.diagnosis.setup import Setup
 from instinct_serve.files import bundled
 
 AITER = "VLLM_ROCM_USE_AITER"
@@ -13,7 +14,9 @@ def failure(cause, **details):
 
 
 def offered(diagnosis, flags="", **env):
-    return remedies(diagnosis, parse_arguments(flags.split(), "recipe"), env)
+    return remedies(
+        diagnosis.cause, diagnosis.details, Setup(arguments=parse_arguments(flags.split(), "recipe"), env=env)
+    )
 
 
 def next_try(diagnosis, flags):
@@ -73,7 +76,7 @@ def test_nothing_is_offered_that_is_idle_or_unsafe(diagnosis, flags):
 
 
 def test_the_part_that_crashed_goes_off_before_aiter_whole():
-    crash = failure("aiter_crash", aiter_part=f"{AITER}_MLA")
+    crash = failure("aiter_crash", part="mla")
     part, whole = offered(crash, "--attention-backend ROCM_AITER_MLA", **{AITER: "True"})
     assert (part.set_env, part.drop_keys) == ({f"{AITER}_MLA": "0"}, ("--attention-backend",))
     assert whole.set_env == {AITER: "0"}
@@ -97,7 +100,7 @@ def test_remedies_run_out(cause):
     diagnosis = failure(cause, max_model_len="4096", block_size="64", stage="sampler", flag="--block-size")
     arguments, env = parse_arguments(["-tp", "2", "--block-size", "1"], "recipe"), {AITER: "1"}
     for _ in range(20):
-        for best in remedies(diagnosis, arguments, env)[:1]:
+        for best in remedies(cause, diagnosis.details, Setup(arguments=arguments, env=env))[:1]:
             arguments = layer(without(arguments, *best.drop_keys), best.set_arguments)
             env = {**env, **best.set_env}
-    assert remedies(diagnosis, arguments, env) == ()
+    assert remedies(cause, diagnosis.details, Setup(arguments=arguments, env=env)) == ()

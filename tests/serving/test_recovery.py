@@ -58,6 +58,15 @@ REMOTE_CODE = dies(
     "model. Please pass the argument `trust_remote_code=True` to allow custom code to be run.",
     unless="--trust-remote-code",
 )
+FAULT = {
+    "at": "capturing",
+    "print": [
+        "Capturing CUDA graphs (decode, FULL):  10%|#  | 1/10",
+        "Memory access fault by GPU node-2 on address 0x7f00. Reason: Unknown.",
+    ],
+    "exit": 134,
+    "unless": "--compilation-config",
+}
 GARBLED = {"unless": "VLLM_ROCM_USE_AITER=0", "answer": "!" * 200}
 
 
@@ -73,8 +82,9 @@ def tries() -> list[str]:
         (SMALL_CACHE, ["--max-model-len"]),
         (AITER_MOE, ["VLLM_ROCM_USE_AITER_MOE"]),
         (GARBLED, ["VLLM_ROCM_USE_AITER_MOE", "VLLM_ROCM_USE_AITER"]),
+        (FAULT, ["--compilation-config"]),
     ],
-    ids=["capture", "profiling", "small cache", "aiter crash", "garbled"],
+    ids=["capture", "profiling", "small cache", "aiter crash", "garbled", "fault in capture"],
 )
 def test_a_safe_remedy_is_tried_and_reported(me, rule, mended):
     up = me.up(rules=[rule])
@@ -106,6 +116,13 @@ def test_after_three_retries_it_fails_with_the_root_cause_and_frees_the_gpu(me):
     assert me.run("diagnose", NAME)["cause"] == "oom_graph_capture"
     assert OUT_OF_MEMORY in me.run("logs", NAME)["lines"]
     assert me.run("wait", NAME, code=1)["error"] == failed["error"]
+    assert len(json.dumps(failed)) < 4096
+
+
+def test_an_unknown_failure_comes_with_a_report(me):
+    failed = me.up(rules=[dies("loading", "KeyError: '/home/ada/layers.0.w'")], code=1)
+    assert (failed["cause"], me.run("diagnose", NAME)["report"]) == ("unknown", failed["report"])
+    assert all(fact in failed["report"] for fact in ("MI300X gfx942", f"vllm serve {MODEL}", "/home/***/layers.0.w"))
     assert len(json.dumps(failed)) < 4096
 
 

@@ -3,20 +3,32 @@
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from instinct_serve.diagnosis.advice import advice
 from instinct_serve.diagnosis.entries import Hit, Passage, Record, fits, is_exception, read_records
 from instinct_serve.diagnosis.excerpt import excerpt
 from instinct_serve.diagnosis.logtext import shown
+from instinct_serve.diagnosis.parts import (
+    feature_in,
+    flags_in,
+    graph_stage,
+    is_before_graphs,
+    part_at_fault,
+    traceback_of,
+)
 from instinct_serve.diagnosis.phases import is_heartbeat, names_a_phase, read_phase
+from instinct_serve.diagnosis.report import report_facts, report_text
+from instinct_serve.diagnosis.setup import Setup, read_setup
 from instinct_serve.files import bundled
 
 Rule = Mapping[str, Any]
 _MOST_EVIDENCE = 5
 _MOST_STARTS = 4
 _RECORDS_NEARBY = 8
-_RECORDS_OF_A_TRACEBACK = 80
+_FRAMES_REPORTED = 3
+_LONGEST_DETAIL = {"arguments": 600, "reason": 300}
 _NOTICES_FOR_A_DEADLOCK = 2
 _NOTICES_FOR_A_BUILD = 20
 _SIGKILL_EXIT = 137
@@ -38,16 +50,30 @@ class Circumstances:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`details` holds the numbers and names in the evidence, such as `max_model_len` or `aiter_part`."""
+    """`details` holds the numbers and names in the evidence, such as `max_model_len` or `part`."""
 
     cause: str
     message: str
     evidence: tuple[str, ...]
     fix: str
     details: Mapping[str, str] = field(default_factory=dict)
+    setup: Setup = field(default_factory=Setup, repr=False, compare=False)
+    fix_template: str = field(default="", repr=False, compare=False)
+
+    @property
+    def report(self) -> str | None:
+        """For an error that no rule explains: a masked account to paste into an upstream issue."""
+        return report_text(self.details, self.evidence) if self.cause == "unknown" and self.evidence else None
+
+    def knowing(self, setup: Setup) -> "Diagnosis":
+        """With the fix and the report that suit these settings and this model."""
+        fix = advice(self.fix_template, self.cause, self.details, setup) if self.fix_template else self.fix
+        facts = report_facts(setup) if self.report else {}
+        return replace(self, fix=fix, details={**self.details, **facts}, setup=setup)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "evidence": list(self.evidence), "details": dict(self.details)}
+        told = {"cause": self.cause, "message": self.message, "evidence": list(self.evidence), "fix": self.fix}
+        return told | {"details": dict(self.details)} | ({"report": self.report} if self.report else {})
 
 
 _NOTHING_KNOWN = Circumstances()
@@ -56,6 +82,11 @@ _NOTHING_KNOWN = Circumstances()
 def diagnose(lines: Iterable[str], circumstances: Circumstances = _NOTHING_KNOWN) -> Diagnosis:
     """Read a log of vLLM, or the output of `docker pull`, `docker run` or `hf download`."""
     records = read_records(excerpt(lines))
+    found = _first_cause(records, circumstances)
+    return found if found.cause == "none" else found.knowing(read_setup(Passage(records)))
+
+
+def _first_cause(records: list[Record], circumstances: Circumstances) -> Diagnosis:
     if circumstances.oom_killed:
         return _finding("killed_for_memory", records[-2:])
     starts = _unresolved_starts(records)
@@ -68,7 +99,7 @@ def diagnose(lines: Iterable[str], circumstances: Circumstances = _NOTHING_KNOWN
 
 def garbled(answer: str) -> Diagnosis:
     """The diagnosis for an answer that `answers.judge` calls garbled."""
-    return _finding("garbled", [Record(answer or "(an empty answer)", quiet=False, error=False)])
+    return _finding("garbled", [Record(answer or "(an empty answer)", quiet=False, error=False)]).knowing(Setup())
 
 
 def _data() -> Any:
@@ -94,7 +125,7 @@ def _by_rule(log: Passage) -> Diagnosis | None:
         if (early and served) or log.first(rule.get("unless", ())):
             continue
         passed = progressed if rule.get("survivable") and not fatal else -1 if rule.get("any_level") else survived
-        since = max(past_loading if early else -1, recovered, passed) + 1
+        since = 0 if rule.get("final") else max(past_loading if early else -1, recovered, passed) + 1
         hit = (log if rule.get("any_level") else loud).first(rule["match"], since)
         if hit and not (rule.get("symptom") and _has_exception(log.records[progressed + 1 : hit.first])):
             return _from_rule(rule, hit, log, loud)
@@ -128,16 +159,22 @@ def _from_rule(rule: Rule, hit: Hit, log: Passage, loud: Passage) -> Diagnosis:
             details = {**found.groups, **details}
             places.add(max(hit.first - 2, 0) + found.first)
     for case in rule.get("cases", ()):
-        if found := (loud if case.get("in_errors") else log).first(case["when"]):
+        where = nearby if case.get("nearby") else loud if case.get("in_errors") else log
+        if found := where.first(case["when"]):
             rule = {**rule, **case}
-            places.add(found.first)
+            places.add(found.first + (max(hit.first - 2, 0) if where is nearby else 0))
             break
     details.update(rule.get("set", {}))
     if _held_by_others(details):
         rule = _data()["findings"]["memory_held_by_others"]
-    if rule["cause"] == "aiter_crash":
-        details = {**_aiter_part(log.records, hit), **details}
-    return _diagnosis(rule, [log.records[at] for at in sorted(places)], details)
+    evidence = [log.records[at] for at in sorted(places)]
+    if rule["cause"] in _data()["causes_with_a_part"]:
+        details, naming = _with_the_part(rule["cause"], details, log.records, hit)
+        evidence += naming
+    if rule["cause"] in ("bad_argument", "unsupported_feature") and "flag" not in details:
+        flags = flags_in(details.get("reason", ""))
+        details |= {"flags": ", ".join(flags)} if flags else {}
+    return _diagnosis(rule, evidence, details)
 
 
 def _held_by_others(details: Mapping[str, str]) -> bool:
@@ -153,15 +190,21 @@ def _gib(size: str) -> float:
     return float(match[1]) * _GIB[match[2]] if match else 0.0
 
 
-def _aiter_part(records: Sequence[Record], hit: Hit) -> dict[str, str]:
-    """The switch of the AITER part that is named nearest to the failure."""
-    named = [record for record in records[hit.last : hit.last + _RECORDS_NEARBY] if "Kernel Name" in record.text]
-    before = records[max(hit.first - _RECORDS_OF_A_TRACEBACK, 0) : hit.last + 1][::-1]
-    for record in [*named, records[hit.last], *(record for record in before if "aiter" in record.text.lower())]:
-        for variable, sources in _data()["aiter_parts"].items():
-            if fits(sources, record.text):
-                return {"aiter_part": variable}
-    return {}
+def _with_the_part(
+    cause: str, details: Mapping[str, str], records: Sequence[Record], hit: Hit
+) -> tuple[dict[str, str], list[Record]]:
+    """The details with the part at fault and the stage of the graphs, and the record that names the part."""
+    name, naming = details.get("part"), []
+    if not name and cause == "unsupported_feature":
+        name = feature_in(details.get("reason", ""))
+    if not name and (found := part_at_fault(records, hit, cause == "aiter_crash")):
+        name, naming = found[0], [found[1]]
+    part = bundled("parts")["parts"].get(name, {})
+    more = {"part": name, "part_name": part.get("name"), "aiter_part": part.get("switch")}
+    more["graphs"] = graph_stage(records, hit.last)
+    if cause == "gpu_fault" and not more["graphs"] and is_before_graphs(records, hit.last):
+        more["graphs"] = "not yet"
+    return {key: value for key, value in more.items() if value} | dict(details), naming
 
 
 def _lock_wait(log: Passage, circumstances: Circumstances) -> Diagnosis | None:
@@ -196,7 +239,10 @@ def _by_error(log: Passage, circumstances: Circumstances) -> Diagnosis | None:
     last = ([record for record in own if is_exception(record)] or own or errors)[-1]
     at = max(at for at, record in enumerate(loud) if record is last)
     explained = loud[at : at + 3] if fits(_data()["continued"], last.text) else [last]
-    return _finding("unknown_error", explained, {"error": last.text})
+    found = _finding("unknown_error", explained, {"error": last.text})
+    frames = [shown(frame.text, 200) for frame in traceback_of(loud, at)[:_FRAMES_REPORTED][::-1]]
+    more = {"frames": "\n".join(frames), "graphs": graph_stage(loud, at)}
+    return replace(found, details={**found.details, **{name: text for name, text in more.items() if text}})
 
 
 def _progressed_at(log: Passage) -> int:
@@ -226,7 +272,8 @@ def _without_an_error(records: list[Record], circumstances: Circumstances) -> Di
     if circumstances.stalled:
         for rule in _data()["stalls"]:
             if phase == rule.get("phase") or any(fits(rule.get("last_line", ()), record.text) for record in end[-1:]):
-                return _diagnosis(rule, end, details)
+                stage = graph_stage(end, len(end) - 1)
+                return _diagnosis(rule, end, details | ({"graphs": stage} if stage else {}))
         return _finding("stalled", end, details)
     if circumstances.exit_code or circumstances.running is False:
         if any(fits(_data()["told_to_stop"], record.text) for record in work[-15:]):
@@ -253,9 +300,10 @@ def _finding(name: str, evidence: Sequence[Record], details: Mapping[str, str] |
 
 
 def _diagnosis(rule: Rule, evidence: Sequence[Record], details: Mapping[str, str]) -> Diagnosis:
-    safe = {name: shown(value, 600 if name == "arguments" else 200) for name, value in details.items()}
+    safe = {name: shown(value, _LONGEST_DETAIL.get(name, 200)) for name, value in details.items()}
     lines = tuple(dict.fromkeys(shown(record.text) for record in evidence))[:_MOST_EVIDENCE]
-    return Diagnosis(rule["cause"], _filled(rule["message"], safe), lines, _filled(rule["fix"], safe), safe)
+    fix = _filled(rule["fix"], safe)
+    return Diagnosis(rule["cause"], _filled(rule["message"], safe), lines, fix, safe, fix_template=fix)
 
 
 def _filled(templates: str | list[str], details: Mapping[str, str]) -> str:

@@ -105,10 +105,8 @@ class Status:
             pairs = zip(launch.targets, plan.nodes, strict=True)
             result["nodes"] = [{"host": target.host, "gpus": list(node.gpus)} for target, node in pairs]
         if error := self.error:
-            result |= (
-                _picked(launch.failure, "cause", "evidence", "failed_host", "log", "offer", "rolled_back")
-                | error.to_json()
-            )
+            result |= _picked(launch.failure, "cause", "evidence", "failed_host", "log", "offer", "report")
+            result |= _picked(launch.failure, "rolled_back") | error.to_json()
         else:
             result |= self._ready() if self.state == "ready" else self._starting()
         return result | ({"reused": True} if self.reused else {})

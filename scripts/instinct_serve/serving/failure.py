@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from instinct_serve.diagnosis.causes import Circumstances, Diagnosis, diagnose, garbled
 from instinct_serve.launch import FailureReport, Launch
 from instinct_serve.runtimes.seam import Observation
+from instinct_serve.serving.setup import for_launch
 
 # A rank that loses a peer reports a broken collective, or nothing.
-_SECONDARY = {"unknown": 1, "rccl_failure": 2, "none": 3}
+_SECONDARY = {"unknown": 1, "engine_hung": 2, "rccl_failure": 2, "none": 3}
 _UP_AGAIN = "Run `up` again; what was downloaded is kept."
 
 
@@ -43,6 +44,8 @@ def unhealthy(launch: Launch, ranks: Sequence[Observation]) -> Failure:
 
 
 def on_its_host(launch: Launch, failure: Failure) -> Failure:
+    """With the fix that suits this plan and, in a group, the host's name."""
+    failure = replace(failure, diagnosis=for_launch(launch, failure.diagnosis))
     if not launch.plan.is_group:
         return failure
     message = f"On {launch.targets[failure.rank].label} (rank {failure.rank}): {failure.diagnosis.message}"
@@ -50,9 +53,11 @@ def on_its_host(launch: Launch, failure: Failure) -> Failure:
 
 
 def failure_report(launch: Launch, failure: Failure) -> FailureReport:
-    found = failure.diagnosis
+    found = for_launch(launch, failure.diagnosis)
     report = FailureReport(code=failure.code or found.cause, cause=found.cause, message=found.message, fix=found.fix)
     report |= {"evidence": list(found.evidence), "details": dict(found.details), "rank": failure.rank}
+    if found.report and failure.code in ("", "stalled"):
+        report["report"] = found.report
     return report | {"failed_host": launch.targets[failure.rank].label} if launch.plan.is_group else report
 
 

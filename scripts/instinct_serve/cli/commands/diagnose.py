@@ -70,3 +70,6 @@ def show(page: Page, result: dict[str, Any]) -> None:
     page.bullets("Evidence", result.get("evidence", ()))
     if result.get("fix"):
         page.line(f"\nFix: {result['fix']}")
+    if result.get("report"):
+        page.line("\nTo report it, read this over and paste it into an issue of vllm-project/vllm", "bold")
+        page.line(result["report"])
