@@ -153,7 +153,7 @@ def test_an_older_traceback_names_no_part():
 @pytest.mark.parametrize(
     "sign",
     [
-        f"{INFO}Resolved architecture: GlmMoeDsaForCausalLM",
+        f"{INFO}Resolved architecture: GlmMoeDsaForCausalLM\n{INFO}Resolved architecture: DeepSeekMTPModel",
         f"{INFO}non-default args: {{'model': 'deepseek-ai/DeepSeek-V3.2'}}",
         f"{INFO}non-default args: {{'model': '/m', 'tokenizer_mode': 'deepseek_v4'}}",
         f"{INFO}Using ROCM_AITER_MLA_SPARSE backend.",

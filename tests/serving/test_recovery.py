@@ -78,7 +78,7 @@ def tries() -> list[str]:
     ("rule", "mended"),
     [
         (CAPTURE, ["--enforce-eager"]),
-        (PROFILING | {"unless": "--max-num-batched-tokens<=4096"}, ["--max-num-batched-tokens"]),
+        (PROFILING | {"unless": "--max-num-batched-tokens<=8192"}, ["--max-num-batched-tokens"]),
         (SMALL_CACHE, ["--max-model-len"]),
         (AITER_MOE, ["VLLM_ROCM_USE_AITER_MOE"]),
         (GARBLED, ["VLLM_ROCM_USE_AITER_MOE", "VLLM_ROCM_USE_AITER"]),

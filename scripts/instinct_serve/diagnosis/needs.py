@@ -11,8 +11,8 @@ from instinct_serve.files import bundled
 
 
 def kinds_of(setup: Setup) -> dict[str, Mapping[str, Any]]:
-    """The architecture outranks the model's name: DeepSeek-R1-Distill-Qwen is a Qwen."""
-    names = [setup.architecture] if setup.architecture else [setup.model, setup.recipe]
+    """Any sign counts: a kind that is taken wrongly costs one cure, and one that is missed breaks the model."""
+    names = [setup.architecture, setup.model, setup.recipe]
     settings = [" ".join((argument.key, *argument.values)) for argument in setup.arguments or ()]
     settings += [f"gpu {setup.gfx}", f"precision {setup.precision}"]
     kinds = bundled("model_needs")["kinds"]

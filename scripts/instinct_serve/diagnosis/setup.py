@@ -54,9 +54,11 @@ def read_setup(log: Passage) -> Setup:
 
     said = {name: newest(sources) for name, sources in signs["setup"].items()}
     software = {name: version for name, sources in signs["software"].items() if (version := newest(sources))}
+    # A draft model's architecture is logged after the model's own.
+    architecture = log.first(signs["architecture"])
     return Setup(
         model=said["model"],
-        architecture=said["architecture"],
+        architecture=architecture.groups["value"] if architecture else "",
         software=software,
         gpu=said["gpu"],
         gfx=said["gfx"].lower(),
