@@ -96,10 +96,12 @@ class Client:
 
     def check(self, plan: Plan) -> Plan:
         """The plan as `up` would launch it now. Raises what `up` would raise before it changes anything."""
+        from instinct_serve.planning.known_faults import refuse_sure_failure
         from instinct_serve.planning.readiness import refuse_download_offline
 
         if not (self._decided and self._decided[0] is plan and time.monotonic() - self._decided[2] < _FRESH_SECONDS):
             plan = self._resume(plan)
+        refuse_sure_failure(plan)
         if self._decided and plan.placement.offline and not plan.placement.already_running:
             for one in self._decided[1].hosts:
                 refuse_download_offline(plan, one)

@@ -1,18 +1,19 @@
 """A Plan as JSON: what `plan` prints is what `--out` saves and what `up --plan` reads."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from instinct_serve.arguments import render
 from instinct_serve.changes import Change
 from instinct_serve.hosts.target import Target
 from instinct_serve.planning.container import arguments_of, container_of
-from instinct_serve.planning.plan import RESTART, Node, Plan
+from instinct_serve.planning.plan import RESTART, KnownFault, Node, Plan
 from instinct_serve.planning.request import USER
 from instinct_serve.runtimes.docker.command import line_to_paste
 
 PLAN_FORMAT = 1
+_FAULTS_SHOWN = 3
 
 
 def printed_plan(plan: Plan, explain: bool) -> dict[str, Any]:
@@ -80,7 +81,21 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "fit": about.fit,
         "warnings": list(dict.fromkeys(about.warnings)),
         "changes": changes_to_json(about.changes),
+        **_faults_to_json(about.known_faults, in_full=every_command),
     }
+
+
+def _faults_to_json(faults: Sequence[KnownFault], in_full: bool) -> dict[str, Any]:
+    """To keep a plan short, only the gravest are spelled out by default: first one of each symptom."""
+    firsts = [one for at, one in enumerate(faults) if all(one.symptom != other.symptom for other in faults[:at])]
+    chosen = faults if in_full else list(dict.fromkeys([*firsts, *faults]))[:_FAULTS_SHOWN]
+    shown = [
+        {"id": one.id, "symptom": one.symptom, "what": one.what, "fix": one.fix, "source": one.source, "sure": one.sure}
+        for one in faults
+        if one in chosen
+    ]
+    more = [one.id for one in faults if one not in chosen]
+    return {"known_faults": shown, **({"more_known_faults": more} if more else {})}
 
 
 def changes_to_json(changes: Iterable[Change]) -> list[dict[str, str]]:

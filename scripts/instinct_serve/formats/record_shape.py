@@ -12,7 +12,7 @@ from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
 from instinct_serve.models.settings import settings_from
-from instinct_serve.planning.plan import Explanation, Node, Placement, Plan, ServerSpec
+from instinct_serve.planning.plan import Explanation, KnownFault, Node, Placement, Plan, ServerSpec
 from instinct_serve.runtimes.seam import Job
 
 RECORD_FORMAT = 1
@@ -23,7 +23,8 @@ _KEYS: dict[type, str] = {
     ServerSpec: "model_id=model image arguments env env_origins passed_env expose hf_cache compile_cache restart",
     Placement: "name hardware nodes port master_port pinned replaces replaces_ids kept_secrets rotates_key",
     Explanation: "variant recipe precision precision_reason weight_memory_gb bytes_read_per_token max_model_len fit "
-    "goal enable disable request differences downtime_s downtime_basis warnings changes",
+    "goal enable disable request differences downtime_s downtime_basis warnings changes known_faults",
+    KnownFault: "id symptom what fix source sure",
     Node: "gpus target owner qualify_image=lacks_image render_nodes hip_indices groups hub_cache state_folder "
     "model_mount address interface rdma_devices",
     Job: "id claimed engine_start download_bytes container",
@@ -33,6 +34,7 @@ _KEYS: dict[type, str] = {
     Target: "host ssh_config backend",
 }
 _HOLDS = {"jobs": Job, "arguments": Argument, "changes": Change, "hardware": Hardware, "nodes": Node, "target": Target}
+_HOLDS |= {"known_faults": KnownFault}
 _PARTS = {"spec": ServerSpec, "placement": Placement, "explanation": Explanation}
 
 

@@ -19,7 +19,16 @@ from instinct_serve.models.names import normalize_model
 from instinct_serve.models.settings import settings_from
 from instinct_serve.planning import request
 from instinct_serve.planning.container import arguments_of
-from instinct_serve.planning.plan import DEFAULT_MASTER_PORT, RESTART, Explanation, Node, Placement, Plan, ServerSpec
+from instinct_serve.planning.plan import (
+    DEFAULT_MASTER_PORT,
+    RESTART,
+    Explanation,
+    KnownFault,
+    Node,
+    Placement,
+    Plan,
+    ServerSpec,
+)
 from instinct_serve.recipes.references import is_image_reference
 from instinct_serve.user_text import fault_among
 
@@ -90,6 +99,8 @@ class _Plan(_Node):
     fit: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
+    known_faults: tuple[KnownFault, ...] = ()
+    more_known_faults: tuple[str, ...] = ()
 
 
 def read_plan(path: Path) -> Plan:

@@ -22,10 +22,12 @@ from instinct_serve.models.settings import (
 from instinct_serve.models.weights import SIXTEEN_BIT, weights_per_gpu_gb
 
 __all__ = [
+    "Capacity",
     "Demand",
     "EngineSettings",
     "Fit",
     "cache_tokens",
+    "capacity_of",
     "default_utilization",
     "demand_of",
     "estimate_fit",
@@ -117,6 +119,27 @@ def _room(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, gfx:
     beside = overhead.overhead_gb(checkpoint, weights, settings, gfx)
     left = overhead.budget_gb(vram_gb, settings) - weights - beside
     return _Room(weights, beside, min(left, (settings.kv_cache_memory_bytes or float("inf")) / GIB))
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """One GPU's cache, by an estimate that errs on the small side."""
+
+    cache_blocks: int
+    cache_tokens: int
+    most_requests: int  # of the shortest kind, at once; with room for the estimate to be too high
+
+
+def capacity_of(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, gfx: str | None) -> Capacity | None:
+    """None if the cache's layout is unknown, or there is no room for one."""
+    demand = demand_of(checkpoint, settings, vram_gb)
+    pool = pool_for(demand.layout, settings, vram_gb)
+    cache_bytes = int(_room(checkpoint, vram_gb, settings, gfx).cache_gb * GIB)
+    if pool.margin or not pool.requests(cache_bytes, 1):
+        return None
+    blocks = cache_bytes // pool.block_bytes
+    most = min(pool.requests(cache_bytes, 1), blocks * 3 // 4)
+    return Capacity(blocks, pool.logged_tokens(cache_bytes, demand.max_model_len), most)
 
 
 def _verdict(cache_gb: float) -> str:

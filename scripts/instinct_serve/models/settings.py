@@ -93,6 +93,11 @@ class EngineSettings:
         batch = (16384 if is_large else 8192 if vram_gb >= MEDIUM_GPU_GB else 2048) * (2 if self.for_throughput else 1)
         return max(batch, length) if self.chunked_prefill is False else batch
 
+    def default_sequences(self, vram_gb: float) -> int:
+        """--max-num-seqs where it is not given."""
+        sequences = (1024 if vram_gb >= MEDIUM_GPU_GB else 256) * (2 if self.for_throughput else 1)
+        return min(sequences, self.max_num_batched_tokens or sequences)
+
     def tokens_in_flight(self, vram_gb: float, length: int) -> int:
         batches = self.pp + (self.async_scheduling is not False) if self.has("batches_in_flight") else 1
         return batches * self.batch_tokens(vram_gb, length)
@@ -123,8 +128,8 @@ def settings_from(
         max_num_batched_tokens=_count(arguments, "--max-num-batched-tokens"),
         prefix_caching=_switch(arguments, "--enable-prefix-caching"),
         block_size=_count(arguments, "--block-size"),
-        speculative_config=_json_flag(arguments, "--speculative-config"),
-        hf_overrides=_json_flag(arguments, "--hf-overrides"),
+        speculative_config=json_flag(arguments, "--speculative-config"),
+        hf_overrides=json_flag(arguments, "--hf-overrides"),
         enforce_eager=is_on(arguments, "--enforce-eager"),
         async_scheduling=_switch(arguments, "--async-scheduling"),
         chunked_prefill=_switch(arguments, "--enable-chunked-prefill"),
@@ -180,7 +185,7 @@ def _cache_dtype(arguments: Arguments) -> str:
     return text or "auto"
 
 
-def _json_flag(arguments: Arguments, flag: str) -> dict[str, Any]:
+def json_flag(arguments: Arguments, flag: str) -> dict[str, Any]:
     """Join `--flag '{"a": 1}'` and `--flag.b.c 2`."""
     joined: dict[str, Any] = {}
     for argument in arguments:

@@ -11,6 +11,7 @@ from instinct_serve.models.names import is_folder
 from instinct_serve.models.settings import settings_from
 from instinct_serve.planning.explain import context_warning
 from instinct_serve.planning.fit import with_fit
+from instinct_serve.planning.known_faults import judged
 from instinct_serve.planning.layout_fit import LayoutFit
 from instinct_serve.planning.plan import DEFAULT_PORT, RESTART, Explanation, Node, Placement, Plan, ServerSpec
 from instinct_serve.planning.pool import Pool
@@ -70,7 +71,7 @@ def draft_plan(chosen: LayoutFit, request: Request, pool: Pool) -> Plan:
         # Offline, vLLM would otherwise answer to the snapshot's path.
         served = model.rstrip("/").rpartition("/")[2] if is_folder(model) else model
         plan = plan.with_spec(arguments=(*plan.spec.arguments, Argument("--served-model-name", (served,), "launch")))
-    return plan.noting(*_fit_warnings(chosen, pool))
+    return judged(plan.noting(*_fit_warnings(chosen, pool)), checkpoint)
 
 
 def _fit_warnings(chosen: LayoutFit, pool: Pool) -> Iterator[str]:

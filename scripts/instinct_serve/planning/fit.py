@@ -10,6 +10,7 @@ from instinct_serve.models.fit import EngineSettings, Fit, estimate_fit, setting
 from instinct_serve.models.overhead import budget_gb
 from instinct_serve.models.parallel import split_problem
 from instinct_serve.planning.fixes import LENGTH
+from instinct_serve.planning.known_faults import judged
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.request import USER
 from instinct_serve.versions import image_version
@@ -54,8 +55,8 @@ def with_fit(plan: Plan, fit: Fit, may_cap: bool) -> Plan:
 
 
 def fitted_again(plan: Plan, checkpoint: Checkpoint | None, may_cap: bool) -> tuple[Plan, FitCheck]:
-    """An earlier fit is not trusted: the arguments may have changed, or the checkpoint."""
-    spec = plan.spec
+    """An earlier fit is not trusted, nor are its faults: the arguments may have changed, or the checkpoint."""
+    plan, spec = judged(plan, checkpoint), plan.spec
     engine = settings_from(spec.arguments, image_version(spec.image), spec.env)
     if checkpoint is None:
         unchecked = plan.explanation.fit and f"The fit is not checked again: {spec.model} cannot be read now."

@@ -8,8 +8,10 @@ from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
 from instinct_serve.models.checkpoint import Checkpoint, Unreadable
 from instinct_serve.models.fit import Fit, settings_from
+from instinct_serve.planning.cures import cured
 from instinct_serve.planning.fit import FitCheck, check_fit, length_is_users
 from instinct_serve.planning.fixes import LENGTH, Fix, with_remembered
+from instinct_serve.planning.plan import ServerSpec
 from instinct_serve.planning.request import USER, Request
 from instinct_serve.recipes.images import ImageChoice
 from instinct_serve.recipes.layering import Settings, layer_settings
@@ -100,6 +102,7 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
         user_env=request.variables,
     )
     settings = with_remembered(_without_recipes_bad_values(settings), candidate.fixes, layout.tp)
+    settings = _with_cures(settings, candidate, request, hardware)
     engine = settings_from(settings.arguments, candidate.image.version, settings.env)
     if checkpoint is None:
         return LayoutFit(candidate, layout, settings)
@@ -118,6 +121,17 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
         settings = replace(settings, arguments=arguments, changes=(*settings.changes, Change(LENGTH, why)))
         check = check_fit(checkpoint, hardware, replace(engine, max_model_len=native), is_users)
     return LayoutFit(candidate, layout, settings, check)
+
+
+def _with_cures(settings: Settings, candidate: Candidate, request: Request, hardware: Hardware) -> Settings:
+    model, image = candidate.selection.model_id, candidate.image.image
+    spec = ServerSpec(model, image, settings.arguments, settings.env, settings.env_origins, request.passed_env)
+    spec, changes = cured(spec, candidate.checkpoint, hardware, candidate.fixes)
+    # The reason for a value that a cure has replaced no longer holds.
+    earlier = (change for change in settings.changes if all(change.what != new.what for new in changes))
+    return replace(
+        settings, arguments=spec.arguments, env=spec.env, env_origins=spec.env_origins, changes=(*earlier, *changes)
+    )
 
 
 def _without_recipes_bad_values(settings: Settings) -> Settings:

@@ -104,6 +104,18 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class KnownFault:
+    """A published fault that the plan's settings meet. `id` names its rule; `sure` ones are refused."""
+
+    id: str
+    symptom: str
+    what: str
+    fix: str
+    source: str
+    sure: bool = False
+
+
+@dataclass(frozen=True)
 class Explanation:
     """Describes the plan, and changes nothing in the launch."""
 
@@ -124,6 +136,7 @@ class Explanation:
     downtime_basis: str = ""
     warnings: tuple[str, ...] = ()
     changes: tuple[Change, ...] = ()
+    known_faults: tuple[KnownFault, ...] = ()  # the gravest first
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,15 @@ from instinct_serve.cli.text import Page
 from instinct_serve.cli.views.memory import draw_memory
 from instinct_serve.progress import report
 
+_SYMPTOMS = {
+    "crash_at_start": "May crash at start",
+    "crash_under_load": "May crash under load",
+    "wrong_answers": "May answer wrongly",
+    "wrong_at_long_context": "May answer long prompts wrongly",
+    "hang": "May hang",
+    "slow": "May be slow",
+}
+
 
 def show(page: Page, result: Mapping[str, Any]) -> None:
     if "vllm_args" in result:
@@ -24,6 +33,7 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
 def show_notes(page: Page, result: Mapping[str, Any]) -> None:
     page.bullets("Changes", [f"{change['what']}: {change['why']}" for change in result.get("changes", ())])
     page.bullets("Warnings", result.get("warnings", ()), "bold yellow")
+    page.bullets("Known faults", _faults(result), "bold red")
 
 
 def announce(plan: Mapping[str, Any], in_full: bool) -> None:
@@ -32,8 +42,18 @@ def announce(plan: Mapping[str, Any], in_full: bool) -> None:
         _show_plan(text.page(stderr=True), plan)
         return
     report("Plan: " + "; ".join(f"{name}: {value}" for name, value in _rows(plan) if value is not None))
-    for warning in plan["warnings"]:
+    for warning in (*plan["warnings"], *_faults(plan)):
         report(f"  - {warning}")
+
+
+def _faults(plan: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{'Sure to fail' if one['sure'] else _SYMPTOMS.get(one['symptom'], one['symptom'])}: "
+        f"{one['what']} {one['fix']} {one['source']}"
+        for one in plan.get("known_faults", ())
+    ]
+    more = plan.get("more_known_faults")
+    return [*lines, f"`plan --explain` also shows: {', '.join(more)}."] if more else lines
 
 
 def _show_plan(page: Page, plan: Mapping[str, Any]) -> None:
