@@ -31,6 +31,7 @@ COMMANDS = {
     "stop": Command("stop", "stop one of your endpoints and free its GPUs"),
     "diagnose": Command("diagnose", "name the cause of a failed launch, or of a saved log"),
     "models": Command("models", "list what can be served on this hardware"),
+    "verify": Command("verify", "prove a running endpoint's answers in depth"),
     "bench": Command("bench", "measure a running endpoint"),
     "pull": Command("pull", "fetch a model's image and weights ahead, holding no GPU"),
     "prune": Command("prune", "remove what this tool fetched for you and nothing uses"),

@@ -20,11 +20,22 @@ def ask(request: Any) -> Any:
         connection.close()
 
 
-if __name__ == "__main__":
-    wanted = json.load(sys.stdin)
-    end = time.monotonic() + wanted["patience"]
-    answer = ask(wanted)
+def ask_patiently(request: Any) -> Any:
+    end = time.monotonic() + request["patience"]
+    answer = ask(request)
     while answer.get("status") != 200 and time.monotonic() < end:
         time.sleep(0.1)
-        answer = ask(wanted)
-    print(json.dumps(answer))
+        answer = ask(request)
+    return answer
+
+
+def ask_together(requests: Any) -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(ask, requests))
+
+
+if __name__ == "__main__":
+    wanted = json.load(sys.stdin)
+    print(json.dumps(ask_together(wanted) if len(wanted) > 1 else [ask_patiently(wanted[0])]))

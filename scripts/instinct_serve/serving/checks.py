@@ -2,7 +2,9 @@
 
 import json
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from instinct_serve.arguments import is_on
 from instinct_serve.diagnosis.answers import (
@@ -11,39 +13,44 @@ from instinct_serve.diagnosis.answers import (
     question,
     template_drops_tools,
     tool_call_parsed,
-    tool_question,
 )
 from instinct_serve.diagnosis.causes import Diagnosis, garbled
 from instinct_serve.diagnosis.logtext import shown
 from instinct_serve.diagnosis.phases import CACHE_LINES, logged_cache
 from instinct_serve.launch import Checks
 from instinct_serve.serving.http import Reply, Server
+from instinct_serve.serving.verify import features, verdicts
+from instinct_serve.serving.verify.interview import Interview, Unanswered
+from instinct_serve.serving.verify.replies import error_text
+from instinct_serve.serving.verify.results import Proved, proved
+from instinct_serve.serving.verify.run import failure, run_checks
 
 _TOOL_CALL_SECONDS = 90
+_TOOL_CALL_TOKENS = 256
+_STREAM_SECONDS = 30
+# Enough to see events arrive and end. Every token adds to the time of `up`.
+_STREAM_TOKENS = 4
 _WARNINGS = {
     "wrong": "Asked for the capital of France, the model answered {text!r}. Check its answers before relying on it.",
     "unfinished": "The model was still thinking when the test question ran out of tokens; its text is coherent.",
 }
 
 
-class Unanswered(Exception):
-    """The server has not answered yet. The first request may compile kernels for minutes."""
+class ProvedChecks(Checks, Proved):
+    """With the result of each check."""
 
 
-def check(server: Server, seconds: float) -> Checks | Diagnosis:
-    """What was proved, or why the endpoint is not ready."""
-    end = time.monotonic() + seconds
-    served, length = served_model(server)
-    chat, reply = True, server.ask(*question(served, True, length), timeout=seconds)
-    warnings = []
-    if 400 <= reply.status < 500 or lacks_chat_template(reply.status, reply.body):
-        said = (
-            "has no chat template"
-            if lacks_chat_template(reply.status, reply.body)
-            else f"refuses chat ({_error(reply)})"
-        )
-        warnings.append(f"This model {said}, so use /v1/completions.")
-        chat, reply = False, server.ask(*question(served, False, length), timeout=max(end - time.monotonic(), 5))
+def check(
+    server: Server, seconds: float, deep: Sequence[str] = (), deep_seconds: float = 0, earlier: Checks | None = None
+) -> ProvedChecks | Diagnosis:
+    """What was proved, or why the endpoint is not ready. Both times count from now."""
+    end, deep_end = time.monotonic() + seconds, time.monotonic() + deep_seconds
+    interview, warnings = first_question(server, seconds)
+    served, length, chat, reply = interview.served, interview.context, interview.chat, interview.first
+
+    def left(most: float) -> float:
+        return min(max(end - time.monotonic(), 5), most)
+
     if reply.timed_out:
         raise Unanswered
     if reply.status != 200:
@@ -53,10 +60,14 @@ def check(server: Server, seconds: float) -> Checks | Diagnosis:
         return garbled(verdict.text)
     if verdict.kind in _WARNINGS:
         warnings.append(_WARNINGS[verdict.kind].format(text=shown(verdict.text, 80)))
-    checks: Checks = {"served_model_name": served, "max_model_len": length, "chat": chat}
+    checks: ProvedChecks = {"served_model_name": served, "max_model_len": length, "chat": chat}
     checks["answer"] = {"verdict": verdict.kind, "text": shown(verdict.text, 80)}
+    results = [verdicts.answer(reply), features.streaming(interview, _STREAM_TOKENS, left(_STREAM_SECONDS))]
+    warnings += [f"A streamed request failed. {results[-1].detail}"] if results[-1].verdict == "fail" else []
     if chat and is_on(server.plan.spec.arguments, "--enable-auto-tool-choice"):
-        parsed, warning = _try_tool_call(server, served, reply, min(max(end - time.monotonic(), 5), _TOOL_CALL_SECONDS))
+        call = features.call_tool(interview, _TOOL_CALL_TOKENS, left(_TOOL_CALL_SECONDS))
+        results.append(verdicts.tool_call(reply, call))
+        parsed, warning = _parsed(reply, call)
         checks["tool_call_parsed"] = parsed
         warnings += [] if parsed else [f"A test tool call {warning}."]
     if server.key:
@@ -70,24 +81,39 @@ def check(server: Server, seconds: float) -> Checks | Diagnosis:
             return Diagnosis("unguarded", message, (), fix)
         if not stranger.status:
             return _no_answer(stranger)
+    in_depth = run_checks(replace(interview, end=deep_end), deep, task="warming up")
+    if found := failure(in_depth):
+        return found
+    unsure = [result.check for result in in_depth if result.verdict != "pass"]
+    warnings += [f"A known fault is not ruled out: the {name} check was inconclusive." for name in unsure]
     if not server.becomes_healthy(1):
         return _no_answer(Reply())
     cache = logged_cache(server.runtime.search_log(server.container, CACHE_LINES))
-    return checks | {"logged_gb": cache.gb, "logged_tokens": cache.tokens, "warnings": warnings}
+    checks |= {"logged_gb": cache.gb, "logged_tokens": cache.tokens, "warnings": warnings}
+    return {**checks, **proved([*results, *in_depth], cast(Proved, earlier))}
 
 
-def _try_tool_call(server: Server, served: str, plain: Reply, seconds: float) -> tuple[bool | None, str]:
-    """Whether it parsed, if that is known, and what to say if it did not."""
-    # A model that is never shown the tool only rambles, and one token is enough to learn the prompt's size.
-    call = server.ask(*tool_question(served, max_tokens=1), timeout=seconds)
-    if call.status == 200 and not tool_call_parsed(call.body):
-        if template_drops_tools(plain.body, call.body):
-            return False, "did not parse: the model's chat template leaves the tools out of the prompt"
-        call = server.ask(*tool_question(served), timeout=seconds)
+def first_question(server: Server, seconds: float) -> tuple[Interview, list[str]]:
+    """Ask the question with a known answer, as a chat if the model takes one; and the warning if it does not."""
+    end = time.monotonic() + seconds
+    served, length = served_model(server)
+    reply = server.ask(*question(served, True, length), timeout=seconds)
+    has_no_template = lacks_chat_template(reply.status, reply.body)
+    if not (400 <= reply.status < 500 or has_no_template):
+        return Interview(server, served, length, True, reply), []
+    said = "has no chat template" if has_no_template else f"refuses chat ({error_text(reply.body)})"
+    reply = server.ask(*question(served, False, length), timeout=max(end - time.monotonic(), 5))
+    return Interview(server, served, length, False, reply), [f"This model {said}, so use /v1/completions."]
+
+
+def _parsed(plain: Reply, call: Reply) -> tuple[bool | None, str]:
+    """Whether the tool call parsed, if that is known, and what to say if it did not."""
+    if call.status == 200 and not tool_call_parsed(call.body) and template_drops_tools(plain.body, call.body):
+        return False, "did not parse: the model's chat template leaves the tools out of the prompt"
     if call.timed_out:
         return None, "had no answer in time, so tool calling is untested"
     if call.status != 200:
-        return False, f"failed with HTTP {call.status}: {_error(call)}"
+        return False, f"failed with HTTP {call.status}: {error_text(call.body)}"
     return tool_call_parsed(call.body), "did not parse: the model made none, or --tool-call-parser does not suit it"
 
 
@@ -102,14 +128,6 @@ def served_model(server: Server) -> tuple[str, int | None]:
 
 
 def _no_answer(reply: Reply) -> Diagnosis:
-    how = f"with HTTP {reply.status}: {_error(reply)}" if reply.status else "by closing the connection"
+    how = f"with HTTP {reply.status}: {error_text(reply.body)}" if reply.status else "by closing the connection"
     fix = "Read the log with `logs NAME`. If the engine died, try --env VLLM_ROCM_USE_AITER=0."
     return Diagnosis("unknown", f"The server became healthy, then failed the first request {how}.", (), fix)
-
-
-def _error(reply: Reply) -> str:
-    try:
-        body = json.loads(reply.body)
-        return shown(str(body.get("error", body)["message"]), 160)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return shown(reply.body, 160)

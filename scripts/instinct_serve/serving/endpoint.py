@@ -21,12 +21,15 @@ from instinct_serve.planning.request import Request
 from instinct_serve.progress import report
 from instinct_serve.runtimes.seam import WHOLE_LOG
 from instinct_serve.serving import events
+from instinct_serve.serving.checks import first_question
 from instinct_serve.serving.driver import Driver
 from instinct_serve.serving.failure import first_failure
 from instinct_serve.serving.follow import Follower
 from instinct_serve.serving.lookup import is_there, previous_of
 from instinct_serve.serving.ranks import observe, runtime_of
 from instinct_serve.serving.secrets import masked
+from instinct_serve.serving.verify.interview import REQUEST_SECONDS
+from instinct_serve.serving.verify.run import verify
 
 if TYPE_CHECKING:
     from instinct_serve.api import Client
@@ -132,6 +135,15 @@ class Endpoint:
         measured = bench(follower.server, Load(concurrency, input_len, output_len, rounds))
         return {"name": self.name, "model_id": status.launch.plan.spec.model, **measured}
 
+    def verify(self, quick: bool = False) -> dict[str, Any]:
+        """Prove its answers, and change nothing. A check that fails is a result, with `error`."""
+        status, follower = self._look(asking=False)
+        if status.state != "ready" or follower.server is None:
+            then = self.command("wait" if status.state == "starting" else "diagnose")
+            message = f"The state of {self.name} is {status.state}."
+            raise Refusal("not_ready", message, "Only an endpoint that is serving can be verified.", next=then)
+        return verify(first_question(follower.server, REQUEST_SECONDS)[0], quick)
+
     def stop(self) -> dict[str, Any]:
         """End its newest try and forget it, with any dead launch of the same name."""
         serving = self.serving()
@@ -155,12 +167,12 @@ class Endpoint:
         self._launch, self._reused, self._damage = changed._launch, False, ()
         return status
 
-    def _look(self) -> tuple[Status, Follower]:
+    def _look(self, asking: bool = True) -> tuple[Status, Follower]:
         change, serving = self._launch, self.serving()
         if serving.id == change.id:
-            return self._follow(0, waiting=False)
+            return self._follow(0, False, asking)
         failure = change.failure or self._follow(0, waiting=False)[0].launch.failure
-        follower = Follower(serving, self._connections, waiting=False)
+        follower = Follower(serving, self._connections, False, asking)
         note = f"The last change failed, and this is the server from before it. {failure.get('message', '')}".strip()
         return replace(follower.follow(0), warnings=(note,)), follower
 
@@ -181,11 +193,11 @@ class Endpoint:
             records.save(self._launch, before)
         return replace(failed, launch=replace(failed.launch, failure=failure), health=old.health)
 
-    def _follow(self, end: float, waiting: bool) -> tuple[Status, Follower]:
+    def _follow(self, end: float, waiting: bool, asking: bool = True) -> tuple[Status, Follower]:
         if more := self._launch.hosts_not_named:
             message = f"{self.name} also runs on {more} more, and there is no record of it here."
             raise Refusal("usage", message, fix="Give --host once for each of its hosts.")
-        follower = Follower(self._launch, self._connections, waiting)
+        follower = Follower(self._launch, self._connections, waiting, asking)
         status = follower.follow(end - time.monotonic())
         if status.launch.id:
             self._launch = records.refreshed(status.launch) or self._launch

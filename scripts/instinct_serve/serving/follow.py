@@ -17,7 +17,7 @@ from instinct_serve.progress import report
 from instinct_serve.runtimes.seam import Observation
 from instinct_serve.serving import events as e
 from instinct_serve.serving import health
-from instinct_serve.serving.checks import Unanswered, check
+from instinct_serve.serving.checks import check
 from instinct_serve.serving.driver import Driver
 from instinct_serve.serving.failure import Failure
 from instinct_serve.serving.http import Server
@@ -25,11 +25,13 @@ from instinct_serve.serving.machine import has_served, is_proven
 from instinct_serve.serving.meter import Meter
 from instinct_serve.serving.ranks import observe, runtime_of
 from instinct_serve.serving.secrets import masked
+from instinct_serve.serving.verify.interview import Unanswered
+from instinct_serve.serving.verify.results import deep_checks_for
 
 _LOOK_SECONDS = 3
 _RECONNECT_SECONDS = 300
 _ANSWER_SECONDS = 120
-_LEASE_SECONDS = 15
+_LEASE_SECONDS, _LONGEST_LEASE_SECONDS = 15, 3600
 
 
 class Follower:
@@ -158,9 +160,13 @@ class Follower:
         seconds = max(end - time.monotonic(), 15) if self._waiting else _ANSWER_SECONDS
         began = time.monotonic()
         if self._waiting and ranks[0].on_trial:
-            ranks = observe(launch, self._connections, lease=min(asking.stall_seconds, seconds) + _LEASE_SECONDS)
+            ranks = observe(launch, self._connections, lease=min(seconds, _LONGEST_LEASE_SECONDS) + _LEASE_SECONDS)
+        # A launch is checked in depth once, by one who waits for it.
+        earlier, faults = self._driver.launch.checks, launch.plan.explanation.known_faults
+        is_first = self._waiting and self._driver.launch.state == "starting" and not has_served(launch, self._head)
+        deep = deep_checks_for(fault.symptom for fault in faults if is_first)
         try:
-            outcome = check(self._server(self._head), min(asking.stall_seconds, seconds))
+            outcome = check(self._server(self._head), min(asking.stall_seconds, seconds), deep, seconds, earlier)
         except Unanswered:
             self._steps = (asking,)
             return self._observed(launch, observe(launch, self._connections), healthy=False)

@@ -1,6 +1,7 @@
 """Speak HTTP to an endpoint from its own host: through the published port, or with no Python there, from inside."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,12 +31,22 @@ class Server:
 
     def ask(self, path: str, body: Any = None, timeout: float = 30, patience: float = 0) -> Reply:
         """GET, or POST when there is a body. It is repeated for `patience` seconds, until it gets a 200."""
+        return self._send(path, [body], timeout, patience)[0]
+
+    def ask_together(self, path: str, bodies: Sequence[Any], timeout: float) -> list[Reply]:
+        """POST them all at once. The host's shell runs one command at a time, so one client there sends them."""
+        return self._send(path, bodies, timeout, 0)
+
+    def _send(self, path: str, bodies: Sequence[Any], timeout: float, patience: float) -> list[Reply]:
         headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {self.key}"} if self.key else {})}
-        request = {"path": path, "body": body and json.dumps(body), "headers": headers}
-        stdin, seconds = json.dumps(request | {"timeout": timeout, "patience": patience}), timeout + patience + 10
+        request = {"path": path, "headers": headers, "timeout": timeout, "patience": patience}
+        stdin = json.dumps([request | {"body": body and json.dumps(body)} for body in bodies])
+        seconds = timeout + patience + 10
         client = ["python3", "-I", "-S", "-c", source("inside/ask.py")]
         outer, inner = (origin(self.plan).removeprefix("http://") for origin in (host_origin, inner_origin))
         result = self.runtime.shell.run([*client, outer], stdin=stdin, timeout=seconds)
         if result.code not in (0, TIMED_OUT):
             result = self.runtime.exec(self.container, [*client, inner], stdin, seconds)
-        return Reply(**json.loads(result.stdout)) if result.ok else Reply(timed_out=result.code == TIMED_OUT)
+        if not result.ok:
+            return [Reply(timed_out=result.code == TIMED_OUT)] * len(bodies)
+        return [Reply(**reply) for reply in json.loads(result.stdout)]

@@ -13,6 +13,7 @@ from instinct_serve.cli.options import (
 from instinct_serve.cli.parser import seconds
 from instinct_serve.cli.text import Page
 from instinct_serve.cli.views import plan
+from instinct_serve.cli.views.checks import show_checks
 from instinct_serve.errors import Refusal
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     if "rolled_back" in result:
         rows.append(("Rolled back", "yes: the old server answers again" if result["rolled_back"] else "no"))
     page.pairs(f"\n{_TITLES[state]}{' (it was running already)' if result.get('reused') else ''}", rows)
+    show_checks(page, result)
     plan.show_notes(page, result)
     page.bullets("Evidence", result.get("evidence", ()))
     page.bullets("With a new yes, the next command tries this", [result["offer"]] if result.get("offer") else [])
