@@ -14,7 +14,7 @@ SIZING = {
 }
 ON_A_HOST = [
     *(["detect"], ["validate"], ["plan"], ["up", "--yes"], ["status"], ["models"], ["export", "compose", "--out", "-"]),
-    *([name, "vllm-x"] for name in ("wait", "status", "logs", "stop", "diagnose", "bench")),
+    *([name, "vllm-x"] for name in ("wait", "status", "logs", "stop", "diagnose", "bench", "verify")),
     ["estimate-vram", "--model-id", "Qwen/Qwen3.5-9B"],
 ]
 each_sizing_command = pytest.mark.parametrize("command", SIZING.values(), ids=SIZING)

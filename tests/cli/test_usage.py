@@ -17,7 +17,7 @@ from rig.cli import run_script, script_argv
 TOKEN = "hf_" + "aB3" * 12
 COMPLETE = {
     **{name: [name] for name in COMMANDS},
-    **{name: [name, "vllm-x"] for name in ("wait", "logs", "stop", "diagnose", "bench")},
+    **{name: [name, "vllm-x"] for name in ("wait", "logs", "stop", "diagnose", "bench", "verify")},
     "export": ["export", "compose", "--out", "-"],
     "estimate-vram": ["estimate-vram", "--model-id", "a/b"],
 }

@@ -23,6 +23,9 @@ Its actions, in the order in which they happen:
     "reasoning"      Text that a chat answer thinks first.
     "tool_calls"     False: a tool call comes back as plain text, as with the wrong parser.
     "chat_template"  False: chat requests get a 400, as from a base model.
+    "recalls"        True: a prompt that names a secret word gets that word back, and its tokens are counted.
+    "long_answer"    The text in place of any other, for a prompt of over 10,000 characters.
+    "crowd_answer"   The same for a request that overlaps another. Give the requests time to, with "sleep".
 
     [{"unless": "--enforce-eager", "at": "capturing", "print": "torch.OutOfMemoryError: HIP out of memory.", "exit": 1},
      {"unless": "VLLM_ROCM_USE_AITER=0", "answer": "!!!!!!!!!!!!!!!!"}]
@@ -39,6 +42,7 @@ import contextlib
 import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -124,6 +128,7 @@ class Server:
         self.manner = {"answer": "The capital of France is Paris.", "tool_calls": True, "chat_template": True}
         self.exit_code = None
         self.load = Load()
+        self.under_way = []
 
     def flag(self, name, default=None):
         return (self.flags.get(name) or [default])[-1]
@@ -204,24 +209,38 @@ class Server:
     def complete(self, request):
         if request.get("model", self.names[0]) not in self.names:
             return error(404, f"The model `{request['model']}` does not exist.")
-        self.enter("request")
+        answer = self.answer_to(request)
         if self.exit_code is not None:
             return error(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
         choice = {"index": 0, "finish_reason": "stop"}
         if "messages" not in request:
-            choice["text"] = self.manner["answer"]
+            choice["text"] = answer
         elif not self.manner["chat_template"]:
             return error(400, "Default chat template is no longer allowed, so you must provide a chat template.")
         elif request.get("tools") and "--enable-auto-tool-choice" not in self.flags:
             return error(400, '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set')
         else:
             # One token holds no whole call.
-            choice |= self.chat_choice(request.get("tools") if request.get("max_tokens") != 1 else None)
+            choice |= self.chat_choice(request.get("tools") if request.get("max_tokens") != 1 else None, answer)
         usage = {"prompt_tokens": 90 if request.get("tools") else 12, "completion_tokens": 8}
+        usage["prompt_tokens"] += len(prompt_of(request)) // 4 if self.manner.get("recalls") else 0
         return 200, {"id": "scripted", "model": self.names[0], "choices": [choice], "usage": usage}
 
-    def chat_choice(self, tools):
-        message = {"role": "assistant", "content": self.manner["answer"], "reasoning": self.manner.get("reasoning")}
+    def answer_to(self, request):
+        self.under_way.append(request)
+        self.enter("request")
+        is_crowded, prompt = len(self.under_way) > 1, prompt_of(request)
+        self.under_way.remove(request)
+        if is_crowded and "crowd_answer" in self.manner:
+            return self.manner["crowd_answer"]
+        if len(prompt) > 10_000 and "long_answer" in self.manner:
+            return self.manner["long_answer"]
+        if self.manner.get("recalls") and (fact := re.search(r"The secret word is (\w+)\.", prompt)):
+            return json.dumps({"word": fact[1]}) if "response_format" in request else fact[0]
+        return self.manner["answer"]
+
+    def chat_choice(self, tools, answer):
+        message = {"role": "assistant", "content": answer, "reasoning": self.manner.get("reasoning")}
         if not tools:
             return {"message": message}
         function = tools[0]["function"]
@@ -247,6 +266,10 @@ class Server:
         self.enter("ready")
         self.load.engine.wait()
         os._exit(1)
+
+
+def prompt_of(request):
+    return str(request["messages"][-1]["content"] if request.get("messages") else request.get("prompt", ""))
 
 
 def error(status, message):

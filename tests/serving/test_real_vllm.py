@@ -36,6 +36,12 @@ def test_over_openssh_it_answers_is_reused_and_can_be_measured(vllm_host):
     assert "much less KV cache" in up["warnings"][-1]
     assert cache["predicted_tokens"] / cache["predicted_gb"] == pytest.approx(cache["logged_tokens"], rel=0.01)
 
+    # SmolLM2 is weak: it loses a distant fact, and that must not count as a fault.
+    checks = {one["check"]: one for one in user.run("verify", NAME)["checks"]}
+    passed = {name for name, one in checks.items() if one["verdict"] == "pass"}
+    assert passed >= {"answer", "streaming", "structured_output"} and "image" not in checks
+    assert "4 prefill chunks of 2,048" in checks["long_context"]["detail"]
+
     load = ["--concurrency", "1,2", "--input-len", "16", "--output-len", "8", "--rounds", "1"]
     bench = user.run("bench", NAME, *load)
     assert [(level["concurrency"], level["requests"], level["failed"]) for level in bench["levels"]] == [

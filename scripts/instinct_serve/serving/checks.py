@@ -30,6 +30,8 @@ _TOOL_CALL_TOKENS = 256
 _STREAM_SECONDS = 30
 # Enough to see events arrive and end. Every token adds to the time of `up`.
 _STREAM_TOKENS = 4
+# Each `wait --timeout` begins the deep checks anew, so a thought that loops must not outlast it.
+_THINKING_TOKENS = 1024
 _WARNINGS = {
     "wrong": "Asked for the capital of France, the model answered {text!r}. Check its answers before relying on it.",
     "unfinished": "The model was still thinking when the test question ran out of tokens; its text is coherent.",
@@ -81,7 +83,7 @@ def check(
             return Diagnosis("unguarded", message, (), fix)
         if not stranger.status:
             return _no_answer(stranger)
-    in_depth = run_checks(replace(interview, end=deep_end), deep, task="warming up")
+    in_depth = run_checks(replace(interview, end=deep_end, thinking_tokens=_THINKING_TOKENS), deep, task="warming up")
     if found := failure(in_depth):
         return found
     unsure = [result.check for result in in_depth if result.verdict != "pass"]

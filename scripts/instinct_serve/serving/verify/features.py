@@ -27,8 +27,8 @@ def concurrent(interview: Interview) -> CheckResult:
     contenders = []
     for prompt, *together in zip(prompts, *rounds, strict=True):
         wrong = next((said for said in together if said.kind != "right"), None)
-        # A server that has stopped replying is not kept waiting for, once for each request.
-        alone = interview.recall(prompt) if wrong and wrong.kind != "silent" else wrong
+        # Neither is evidence of a fault, and each would take minutes to see again.
+        alone = interview.recall(prompt) if wrong and wrong.kind not in ("silent", "unfinished") else wrong
         contenders.append(verdicts.Contender(prompt.word, tuple(together), alone))
     return verdicts.concurrent(contenders)
 

@@ -28,6 +28,7 @@ class Interview:
     chat: bool
     first: Reply  # to the question with a known answer
     end: float = math.inf  # by time.monotonic; a request that outlasts it raises Unanswered
+    thinking_tokens: int = _THINKING_TOKENS
 
     @property
     def plain(self) -> Answer:
@@ -43,7 +44,7 @@ class Interview:
         return "/v1/chat/completions" if self.chat else "/v1/completions"
 
     def room(self, thinking: bool = False) -> int:
-        tokens = _THINKING_TOKENS if thinking or self.thinks else _ANSWER_TOKENS
+        tokens = self.thinking_tokens if thinking or self.thinks else _ANSWER_TOKENS
         return min(tokens, max(1, self.context // 4)) if self.context else tokens
 
     def body(self, prompt: Recall | list[dict[str, Any]], **more: Any) -> dict[str, Any]:

@@ -38,16 +38,16 @@ class Ruler:
 def chunk_size(plan: Plan, logged: Sequence[str], context: int | None) -> tuple[int, bool]:
     """Tokens in a prefill chunk, and whether that is known rather than vLLM's default for such a GPU."""
     settings = settings_from(plan.spec.arguments, None)
-    sizes = [int(size) for line in logged for size in re.findall(bundled("verify")["chunk_line"], line)]
-    # vLLM may also log a default that it does not use. The larger size can only give more chunks than we say.
-    if known := settings.max_num_batched_tokens or max(sizes, default=0):
+    if known := _largest("engine", logged) or settings.max_num_batched_tokens or _largest("scheduler", logged):
         return known, True
     return settings.batch_tokens(plan.placement.hardware.vram_gb, context or 0), False
 
 
 def long_context(interview: Interview) -> CheckResult:
     server, context, (first, second, third, *_) = interview.server, interview.context, words()
-    logged = server.runtime.search_log(server.container, bundled("verify")["chunk_line"])
+    logged = server.runtime.search_log(
+        server.container, "{engine}|{scheduler}".format(**bundled("verify")["chunk_lines"])
+    )
     chunk, is_known = chunk_size(server.plan, logged, context)
     tokens = long_tokens(chunk, context, interview.room())
     if tokens < _LEAST_TOKENS:
@@ -82,6 +82,11 @@ def _after_a_miss(
         if near.kind not in ("missed", "garbled", "error"):
             break
     return trial
+
+
+def _largest(source: str, logged: Sequence[str]) -> int:
+    found = re.findall(bundled("verify")["chunk_lines"][source], "\n".join(logged))
+    return max(map(int, re.findall(r"\d+", " ".join(found))), default=0)
 
 
 def _ruler(interview: Interview, short: Answer, sentences: int) -> Ruler:

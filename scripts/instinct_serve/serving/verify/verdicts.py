@@ -13,7 +13,7 @@ from instinct_serve.serving.verify.prompts import CHUNKS, words
 from instinct_serve.serving.verify.replies import Answer, read
 from instinct_serve.serving.verify.results import CheckResult
 
-_LEAST_LOST = 3
+_BUSY = (429, 503)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Contender:
 def answer(reply: Reply) -> CheckResult:
     said, verdict = read(reply, "Paris"), judge(reply.body)
     if not said.has_text:
-        return CheckResult("answer", "inconclusive" if said.kind == "refused" else "fail", _got(said))
+        return CheckResult("answer", "inconclusive" if reply.status in _BUSY else "fail", _got(said))
     if verdict.kind == "garbled":
         return CheckResult("answer", "fail", f"A short question got junk: {said.excerpt!r}.", wrong_text=verdict.text)
     if verdict.kind == "right":
@@ -73,7 +73,7 @@ def long_context(trial: LongTrial) -> CheckResult:
         detail = f"At {size} it misses even a fact beside the question, and in shorter prompts none: {last.excerpt!r}."
         return CheckResult(name, "fail", detail, wrong_text=last.excerpt)
     detail = f"It missed a fact across {size} in coherent text, as a weak model may: {last.excerpt!r}.{note}"
-    return CheckResult(name, "inconclusive", detail)
+    return CheckResult(name, "inconclusive", detail, max(one.tokens for one in trial.short))
 
 
 def concurrent(contenders: Sequence[Contender]) -> CheckResult:
@@ -94,14 +94,16 @@ def concurrent(contenders: Sequence[Contender]) -> CheckResult:
     # A batch changes the rounding, which can tip a weak model's answer either way, but not most of them every time.
     able = [one for one in contenders if not one.alone or one.alone.kind == "right"]
     lost = [one.together[0] for one in able if all(said.kind == "missed" for said in one.together)]
-    if len(lost) >= _LEAST_LOST and 2 * len(lost) > count:
+    if 2 * len(lost) > count:
         detail = f"{len(lost)} of {count} requests are right alone, and wrong twice at once: {lost[0].excerpt!r}."
         return CheckResult(name, "fail", detail, wrong_text=lost[0].excerpt)
     if not troubled:
-        return CheckResult(name, "pass", f"{count} different requests at once each got their own answer.")
+        tokens = max(one.together[0].tokens for one in contenders)
+        return CheckResult(name, "pass", f"{count} different requests at once each got their own answer.", tokens)
     wrong = [said for one, _ in troubled for said in one.together if said.kind != "right"]
     worst = next((said for said in wrong if not said.is_coherent), wrong[0])
-    detail = f"{count - len(troubled)} of {count} at once were right; it fails {count - len(able)} alone too."
+    weak = sum(alone.kind in ("missed", "garbled") for _, alone in troubled)
+    detail = f"{count - len(troubled)} of {count} at once were right{f'; it fails {weak} alone too' if weak else ''}."
     return CheckResult(name, "inconclusive", f"{detail} {_got(worst)}")
 
 
