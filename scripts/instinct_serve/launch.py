@@ -21,6 +21,8 @@ class Checks(TypedDict, total=False):
     tool_call_parsed: bool | None
     logged_gb: float | None
     logged_tokens: int | None
+    checks: list[dict[str, str]]
+    verified_tokens: int | None
     warnings: list[str]
 
 

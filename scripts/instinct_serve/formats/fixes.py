@@ -31,6 +31,7 @@ class _Stored:
     env: dict[str, str]
     tp: int
     memory_flags: tuple[str, ...] = ()
+    drop_env: tuple[str, ...] = ()
 
 
 def remembered_fixes() -> dict[Subject, tuple[Fix, ...]]:
@@ -59,9 +60,10 @@ def remember_fixes(subject: Subject, fixes: Sequence[Fix]) -> None:
 def fix_to_json(fix: Fix) -> dict[str, object]:
     remedy = fix.remedy
     sets = render(remedy.set_arguments), remedy.drop_keys, dict(remedy.set_env)
-    return asdict(_Stored(remedy.what, remedy.why, *sets, fix.tp, fix.memory_flags))
+    return asdict(_Stored(remedy.what, remedy.why, *sets, fix.tp, fix.memory_flags, remedy.drop_env))
 
 
 def fix_from_json(data: object) -> Fix:
     fix = shapes.read(_Stored, data)
-    return Fix(Remedy(fix.what, fix.why, parse_arguments(fix.set, ORIGIN), fix.drop, fix.env), fix.tp, fix.memory_flags)
+    remedy = Remedy(fix.what, fix.why, parse_arguments(fix.set, ORIGIN), fix.drop, fix.env, drop_env=fix.drop_env)
+    return Fix(remedy, fix.tp, fix.memory_flags)

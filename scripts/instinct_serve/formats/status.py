@@ -127,7 +127,7 @@ class Status:
             warnings.append("vLLM has much less KV cache than predicted, so fewer requests fit at once than planned.")
         return {
             **({"tunnel": _tunnel(plan, head)} if head.host else {}),
-            **_picked(checks, "answer", "tool_call_parsed"),
+            **_picked(checks, "answer", "tool_call_parsed", "checks", "verified_tokens"),
             "kv_cache": {
                 "predicted_gb": fit.get("remaining_for_kv_gb"),
                 "logged_gb": checks.get("logged_gb"),

@@ -41,7 +41,7 @@ def memory_flags(arguments: Arguments) -> tuple[str, ...]:
 def overrides_user(settings: Layered, remedy: Remedy) -> bool:
     keys = {*remedy.drop_keys, *(argument.key for argument in remedy.set_arguments)}
     return any(argument.origin == USER and argument.key in keys for argument in settings.arguments) or any(
-        settings.env_origins.get(name) == USER for name in remedy.set_env
+        settings.env_origins.get(name) == USER for name in (*remedy.set_env, *remedy.drop_env)
     )
 
 
@@ -50,7 +50,7 @@ def with_remedy(settings: Layered, remedy: Remedy) -> Layered:
     return replace(
         settings,
         arguments=layer(without(settings.arguments, *remedy.drop_keys), added),
-        env={**settings.env, **remedy.set_env},
+        env={name: value for name, value in {**settings.env, **remedy.set_env}.items() if name not in remedy.drop_env},
         env_origins={**settings.env_origins, **dict.fromkeys(remedy.set_env, ORIGIN)},
     )
 

@@ -38,13 +38,9 @@ _WARNINGS = {
 }
 
 
-class ProvedChecks(Checks, Proved):
-    """With the result of each check."""
-
-
 def check(
     server: Server, seconds: float, deep: Sequence[str] = (), deep_seconds: float = 0, earlier: Checks | None = None
-) -> ProvedChecks | Diagnosis:
+) -> Checks | Diagnosis:
     """What was proved, or why the endpoint is not ready. Both times count from now."""
     end, deep_end = time.monotonic() + seconds, time.monotonic() + deep_seconds
     interview, warnings = first_question(server, seconds)
@@ -62,7 +58,7 @@ def check(
         return garbled(verdict.text)
     if verdict.kind in _WARNINGS:
         warnings.append(_WARNINGS[verdict.kind].format(text=shown(verdict.text, 80)))
-    checks: ProvedChecks = {"served_model_name": served, "max_model_len": length, "chat": chat}
+    checks: Checks = {"served_model_name": served, "max_model_len": length, "chat": chat}
     checks["answer"] = {"verdict": verdict.kind, "text": shown(verdict.text, 80)}
     results = [verdicts.answer(reply), features.streaming(interview, _STREAM_TOKENS, left(_STREAM_SECONDS))]
     warnings += [f"A streamed request failed. {results[-1].detail}"] if results[-1].verdict == "fail" else []

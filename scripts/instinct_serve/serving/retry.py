@@ -60,9 +60,7 @@ def _steps(plan: Plan, failure: Failure) -> Iterator[NextStep]:
         yield from [NextStep(plan)] * ("gpus" not in place.pinned)
     else:
         for remedy in remedies(diagnosis.cause, diagnosis.details, setup_of(plan, diagnosis.setup)):
-            cured = with_remedy(spec, remedy)
-            env = {name: value for name, value in cured.env.items() if name not in remedy.drop_env}
-            changed = replace(plan, spec=replace(cured, env=env)).noting(Change(remedy.what, remedy.why))
+            changed = replace(plan, spec=with_remedy(spec, remedy)).noting(Change(remedy.what, remedy.why))
             # On a GPU that was shared by force, a flag makes up for the neighbour, who may be gone next time.
             is_lasting = not (remedy.set_arguments and place.force and "gpus" in place.pinned)
             fix = Fix(remedy, spec.tp, memory_flags(spec.arguments)) if is_lasting else None

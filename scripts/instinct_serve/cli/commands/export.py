@@ -18,7 +18,18 @@ EXAMPLES = (
     "export compose Qwen/Qwen3-32B --host me@gpu-box --out compose.yaml",
     "export kubernetes deepseek-ai/DeepSeek-R1 --gpu mi300x --gpu-count 8 --nodes 2 --out vllm.yaml",
 )
-_SHOWN = ("model_id", "precision", "image", "name", "port", "gpus", "tensor_parallel_size", "max_model_len", "changes")
+_SHOWN = (
+    "model_id",
+    "precision",
+    "image",
+    "name",
+    "port",
+    "gpus",
+    "tensor_parallel_size",
+    "max_model_len",
+    "changes",
+    "known_faults",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -78,6 +78,8 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     show_checks(page, result)
     plan.show_notes(page, result)
     page.bullets("Evidence", result.get("evidence", ()))
+    if result.get("report"):
+        page.line(f"\nFor an upstream issue:\n\n{result['report']}")
     page.bullets("With a new yes, the next command tries this", [result["offer"]] if result.get("offer") else [])
     for title, key in (("To reach the base URL from this machine, keep this open", "tunnel"), ("Try it", "curl")):
         if result.get(key):
