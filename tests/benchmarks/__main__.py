@@ -18,6 +18,7 @@ BENCHMARKS = {
     "hosts": planning.many_hosts,
     "cold": launching.cold_up,
     "logs": launching.large_log,
+    "update": launching.update_downtime,
     "warm": launching.warm_up,
 }
 

@@ -1,12 +1,13 @@
 """How long a launch takes beside the same steps by hand, and what it costs in memory."""
 
+import itertools
 import shlex
 import shutil
 from contextlib import closing
 
-from benchmarks.measure import Figure, in_turns, memory, ratio, script, timed
+from benchmarks.measure import Figure, Run, in_turns, memory, ratio, script, timed
 from benchmarks.planning import MODEL
-from rig import cpu_vllm, scripted
+from rig import cli, cpu_vllm, scripted
 from rig.host import GpuHost
 from rig.registry import Registry
 
@@ -56,6 +57,34 @@ def warm_up(folder, hub, recipes):
     yield ratio("whole up of real vLLM", whole, baseline, 1.05)
     yield Figure("  connections", max(connections), 1, "")
     yield memory(whole)
+
+
+def update_downtime(folder, hub, recipes):
+    """From the last answer of /health before the change to the first after it, as a client on the host sees it."""
+    watch = (
+        "up() { curl -fsm 1 127.0.0.1:8000/health; }; echo watching; while up; do last=$(date +%s.%N); sleep 0.05; done;"
+        " until up; do sleep 0.1; done; echo $last $(date +%s.%N)"
+    )
+    with closing(GpuHost(vllm=True)) as host:
+        flags = [cpu_vllm.MODEL, "--image", cpu_vllm.IMAGE, "--name", NAME, *host.flags(), "--", "--enforce-eager"]
+        command, lengths = script("serve", "plan", *flags).json["command"], itertools.cycle([4096, 2048])
+        script("serve", "up", "--yes", *flags)
+
+        def downtime(change):
+            watcher = host.popen(["sh", "-c", watch])
+            watcher.stdout.readline()
+            change()
+            last, first = map(float, cli.finish(watcher).stdout.split())
+            return Run(first - last)
+
+        def bare():
+            return downtime(lambda: over_ssh(host, f"docker stop -t 30 {NAME} && docker rm {NAME} && {command}"))
+
+        def ours():
+            return downtime(lambda: script("serve", "update", NAME, "--yes", "--max-model-len", next(lengths)))
+
+        baseline, update = in_turns(3, bare, ours)
+    yield ratio("downtime of an update of real vLLM", update, baseline, 1.1)
 
 
 def cold_up(folder, hub, recipes):

@@ -10,7 +10,8 @@ import requests
 from instinct_serve import Client, Request
 from recipes.support import recipe, write_checkout
 from rig import cli, cpu_vllm
-from serving.support import User, changed, ended, leftovers, pasted, up_words
+from rig.host import wait_until
+from serving.support import User, changed, ended, inspected, leftovers, pasted, up_words
 
 NAME = "vllm-smollm2-135m-instruct"
 REAL = {"model": cpu_vllm.MODEL, "image": cpu_vllm.IMAGE}
@@ -103,3 +104,42 @@ def test_three_hosts_serve_one_model_and_the_loss_of_one_ends_all(vllm_cluster):
     assert all(NAME in leftovers(host) for host in vllm_cluster)
     assert ended(cli.start_script("serve", *shlex.split(failed["next"])[2:]), code=1)["failed_host"] == "node2"
     assert [leftovers(host) for host in vllm_cluster] == [[], [], []]
+
+
+def test_a_bad_change_is_refused_a_failed_one_rolls_back_and_a_good_one_stays_up(vllm_host):
+    user = User(vllm_host, "openssh")
+    key = user.up("--port", "8123", "--expose", *EAGER, **REAL)["api_key"]
+    first = inspected(vllm_host, NAME)
+
+    def answers():
+        body = json.dumps(
+            {"prompt": "The capital of Italy is Rome. The capital of France is", "max_tokens": 2, "temperature": 0}
+        )
+        curl = ["curl", "-sm60", "127.0.0.1:8123/v1/completions", "-H", f"Authorization: Bearer {key}", "--json", body]
+        return "Paris" in vllm_host.run(curl).stdout
+
+    refused = user.run("update", NAME, "--yes", "--", "--max-num-seqs", "64", "--max-num-batched-tokens", "32", code=1)
+    assert (refused["cause"], refused["rolled_back"], answers()) == ("bad_argument", True, True)
+    assert inspected(vllm_host, NAME)["State"]["StartedAt"] == first["State"]["StartedAt"]
+
+    # The config is sound, and the checkpoint has no such files.
+    failed = user.run("update", NAME, "--yes", "--no-retry", "--", "--load-format", "pt", code=1)
+    back = inspected(vllm_host, NAME)
+    assert (failed["rolled_back"], back["Id"], answers()) == (True, first["Id"], True)
+    assert back["State"]["StartedAt"] != first["State"]["StartedAt"]
+
+    done = user.run("update", NAME, "--yes", "--max-model-len", "4096")
+    assert (done["port"], done["api_key"], done["max_model_len"], answers()) == (8123, key, 4096, True)
+    assert not any("could not be asked" in warning for warning in done["warnings"])
+    load = user.run("status", NAME)["metrics"]
+    assert (load["running"], load["preemptions"], load["time_to_first_token_ms"] > 0) == (0, 0, True)
+
+    rows = map(str.split, vllm_host.docker("top", NAME, "-o", "pid,comm").splitlines())
+    vllm_host.output("kill", "-STOP", next(row[0] for row in rows if "EngineCor" in row[1]))
+    assert user.run("status", NAME, code=1)["health"] == "hung"
+    wait_until(answers, "the health check to restart it", 600)
+    assert user.run("status", NAME)["last_crash"]["cause"] == "engine_hung"
+
+    vllm_host.output("kill", "-9", inspected(vllm_host, NAME)["State"]["Pid"])
+    wait_until(lambda: inspected(vllm_host, NAME)["RestartCount"] == 2, "the restart")
+    assert (user.run("wait", NAME)["restarts"], answers()) == (2, True)

@@ -53,6 +53,7 @@ class Preparation:
     restart: str = "no"  # the policy, once it has answered
     link: Link | None = None
     also_held: Mapping[str, str] = field(default_factory=dict)  # labels for what the replaced ones may need back
+    preflight: tuple[str, ...] = ()  # what to ask of the image beforehand: `config`, and `kernel` on free GPUs
     starts: bool = True  # false for a job that only fetches
 
 

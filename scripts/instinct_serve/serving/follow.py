@@ -45,7 +45,7 @@ class Follower:
         self._head = Observation()
         self._sample = health.Sample()
         self._crashes: dict[tuple[int, bool], list[str]] = {}
-        self._saw_it_start = False
+        self._saw_it_start = self._is_unasked = False
         self.server: Server | None = None
 
     def follow(self, seconds: float) -> Status:
@@ -98,6 +98,7 @@ class Follower:
         launch, patience = self._driver.launch, max(0, min(_LOOK_SECONDS, end - time.monotonic()))
         ranks = observe(launch, self._connections, patience / 3, lease=_LEASE_SECONDS * self._waiting)
         self._head = head = ranks[0]
+        self._is_unasked |= "unasked" in head.marks
         self._measure(launch, ranks)
         healthy = all(rank.running for rank in ranks) and self._server(head).becomes_healthy(patience)
         self._saw_it_start |= not healthy or head.uptime < _LEASE_SECONDS
@@ -173,5 +174,8 @@ class Follower:
         if isinstance(outcome, Diagnosis):
             key = self._server(self._head).key
             outcome = replace(outcome, message=masked(outcome.message, launch.plan, key))
+        elif self._is_unasked:
+            unasked = "The image could not be asked about the settings beforehand, so the start itself tried them."
+            outcome = outcome | {"warnings": [*outcome.get("warnings", ()), unasked]}
         took = ranks[0].uptime + time.monotonic() - began if self._saw_it_start and self._waiting else None
         return self._driver.handle(e.Checked(launch.jobs, ranks, self._waiting, outcome, took))

@@ -32,6 +32,8 @@ class Meter:
         steps = [self._pull(seen, now)] if "pulling" in seen.marks else []
         if "downloading" in seen.marks and (seen.downloaded_bytes or not steps):
             steps.append(self._download(seen, job, now))
+        if "asking" in seen.marks and not steps:
+            return [Step("checking", "the image's vLLM reads the settings", None, stall_seconds("starting", ()))]
         if "draining" in seen.marks:
             return [
                 Step("draining", "the old server finishes its requests and stops", None, stall_seconds("starting", ()))

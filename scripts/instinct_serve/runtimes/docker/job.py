@@ -10,7 +10,7 @@ from instinct_serve import packages
 from instinct_serve.files import bundled, source
 from instinct_serve.hosts.images import has_image
 from instinct_serve.models.names import is_folder
-from instinct_serve.planning.container import GUARD_FILE, INNER_HUB_CACHE, ContainerSpec, guard_source
+from instinct_serve.planning.container import GUARD_FILE, INNER_HUB_CACHE, ContainerSpec, Mount, guard_source
 from instinct_serve.planning.plan import Node
 from instinct_serve.planning.reservations import JOB, MOUNT, OWNER, PREFIX, reservations
 from instinct_serve.runtimes.docker.command import docker_run, each, image_for, labels
@@ -22,6 +22,7 @@ _DOWNLOAD = (
     "hub.snapshot_download(repo, revision=revision, cache_dir=cache, allow_patterns=files)"
 )
 _BARRIER_SECONDS = 12 * 3600
+_CACHE_TO_READ = "/opt/instinct-cache"
 _STALL_SECONDS = 1800
 _PROVER = ("diagnosis/logtext.py", "diagnosis/answers.py", "inside/keeper.py", "inside/prove.py")
 
@@ -63,7 +64,8 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
         if is_folder(before.model)
         else f"{node.hub_cache}/models--{before.model.replace('/', '--')}",
         "volume": compiled.source if (compiled := spec.mount("compile")) and before.starts else "",
-        "must_download": "1" if before.also_held or not before.starts else "",
+        "is_change": "1" if before.also_held else "",
+        "preflight": ",".join(before.preflight if before.starts else ()),
         "token_file": host.token_file or "/dev/null",
         "downloads": ("image" if _downloader(node, before) == ["false"] else "host") if before.files else "",
         "pull_command": "" if has_image(host, spec.image) else shlex.join([engine, "pull", image_for(spec, node)]),
@@ -97,8 +99,22 @@ def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -
         "download_here": shlex.join(_downloader(node, before)),
         "download_in_image": shlex.join(in_image),
         "run_container": shlex.join([*run[:3], *_health_check(node, before), *run[3:]]),
+        "run_preflight": _preflight(job, spec, node, before),
         "run_link": shlex.join(_link(job, spec, node, before.link) if before.link else ["false"]),
     }
+
+
+def _preflight(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> str:
+    """The server's own container, less its port and labels. As root, it must not write into the user's cache."""
+    mounts = [Mount("hub", node.hub_cache, _CACHE_TO_READ, True), *(m for m in spec.mounts if m.read_only)]
+    own = {OWNER: node.owner, JOB: job.id}
+    asking = replace(spec, name=f"{job.id}-preflight", command=(), mounts=tuple(mounts), labels=own, published=None)
+    words = docker_run(asking, node)
+    words = [word for word in words[3:-3] if word != "--network=host" or not spec.published]
+    repository = "" if is_folder(before.model) else f"{_CACHE_TO_READ}/models--{before.model.replace('/', '--')}"
+    start = [node.engine.command, "run", "--rm", *words, "--entrypoint", "python3", image_for(spec, node)]
+    start += ["-c", source("inside/preflight.py")]
+    return f'$briefly {shlex.join(start)} "$1" {shlex.join([repository, *spec.command])}'
 
 
 def _health_check(node: Node, before: Preparation) -> list[str]:

@@ -22,7 +22,7 @@ finish() {
     if [ "$swapping" ]; then roll_back; fi
     if [ "$notes_model" ]; then note_model; fi
     if [ "$claims" ]; then "$engine" volume rm "$job"; fi
-    cd "$folder" && rm -f pulling downloading waiting draining restoring
+    cd "$folder" && rm -f pulling downloading asking waiting draining restoring
     if [ "$is_done" ]; then rm -rf "$folder"; fi
 } >/dev/null 2>&1
 
@@ -115,13 +115,41 @@ prepare() {
         note image "$image" "$("$engine" image inspect -f '{{.Id}}' "$image")"
         rm -f "$folder/pulling" "$folder/pull.log"
     fi
+    # A server that is to be replaced waits for the image's word. A download only gives time for it.
+    if [ "$preflight" ] && { [ "$is_change" ] || [ "$downloads" = image ] || kill -0 "$download" 2>/dev/null; }; then
+        helpers="$helpers $job-preflight"
+        ask_image &
+        asking=$!
+    fi
     if [ -n "$downloads" ] && ! wait "$download"; then
-        helpers=$job-download
-        disk_is_full || interruptibly download_in_image >>"$folder/download.log" 2>&1 || [ -z "$must_download" ] ||
+        helpers="$helpers $job-download"
+        disk_is_full || interruptibly download_in_image >>"$folder/download.log" 2>&1 || [ "$starts$is_change" = 1 ] ||
             has_no_downloader || fail download
         disk_is_full && fail download
     fi
     rm -f "$folder/downloading"
+    if [ "$asking" ] && [ "$is_change" ]; then wait "$asking"; elif [ -e "$folder/asking" ]; then stop_asking; fi
+    [ ! -e "$folder/failed.preflight" ] || exit 1
+    ! grep -qsx "instinct-preflight kernel" "$folder/preflight.log" || release_seconds=60
+}
+
+ask_image() {
+    mark asking
+    gpus_are_idle || preflight=config
+    [ -z "$briefly" ] || briefly="timeout --foreground -s KILL 300"
+    run_preflight "$preflight" >"$folder/preflight.log" 2>&1
+    case $?:$(grep -sx "instinct-preflight kernel" "$folder/preflight.log") in
+    0:*) ;;
+    42:* | 134:?* | 139:?*) mark failed.preflight; drop_partial_files >/dev/null 2>&1; kill $$ ;;
+    *) mark unasked; "$engine" rm -f "$job-preflight" >/dev/null 2>&1 ;;
+    esac
+    rm -f "$folder/asking"
+}
+
+stop_asking() {
+    kill "$asking"
+    rm -f "$folder/asking"
+    "$engine" rm -f "$job-preflight" >/dev/null 2>&1 &
 }
 
 has_no_downloader() {
@@ -267,5 +295,5 @@ main() {
     if [ "$swapping" ] || [ "$restart" != no ]; then await_verdict; fi
 }
 
-verdict= is_done= claims= helpers= swapping= serving= draining= notes_model= engine_start= before=
+verdict= is_done= claims= helpers= swapping= serving= draining= notes_model= engine_start= before= download= asking= briefly=
 main </dev/null

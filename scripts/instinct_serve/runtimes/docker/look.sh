@@ -30,6 +30,8 @@ if [ -n "$job" ] && [ -d "$folder" ]; then
     tail -c 32768 "$folder/pull.log" 2>/dev/null
     section download
     tail -c 8192 "$folder/download.log" 2>/dev/null
+    section preflight
+    [ ! -e "$folder/failed.preflight" ] || tail -c 65536 "$folder/preflight.log"
     section run
     tail -c 8192 "$folder/job.log" 2>/dev/null
 fi

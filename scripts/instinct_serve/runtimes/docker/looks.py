@@ -31,7 +31,7 @@ def observation_of(sections: Mapping[str, str], node: Node) -> Observation:
     marks = frozenset(text("job").split()) | ({"restored"} if FAILED.search(name) else set())
     # A job of format 1 writes its step into a file.
     steps = [mark.removeprefix("failed.") for mark in sorted(marks) if mark.startswith("failed.")] or [text("failed")]
-    outputs = {name: clean_lines(text(name)) for name in ("pull", "download", "run")}
+    outputs = {name: clean_lines(text(name)) for name in ("pull", "download", "preflight", "run")}
     outputs["pull"] = [line for line in outputs["pull"] if "B/" not in line][-40:]
     devices = set(text("devices").split())
     # A rootless container has its user's rights. Any other is root, or has the device's group.

@@ -49,3 +49,23 @@ commit() {
 
 await_memory() { :; }
 job_lives() { pid=$(cat "$folder/pid" 2>/dev/null) && [ "$pid" ] && grep -qs -- "$job" "/proc/$pid/cmdline"; }
+
+# Whatever the job started has inherited this variable, also if the job itself was killed outright.
+# Podman's monitor of a container has too, and must not be hit: it may be that of the server which was brought back.
+processes() {
+    for pid in $(grep -lsF "INSTINCT_JOB=$job" /proc/[0-9]*/environ | cut -d/ -f3); do
+        grep -qsE '^(conmon|slirp4netns|pasta|rootlessport)' "/proc/$pid/comm" || echo "$pid"
+    done
+}
+
+# huggingface_hub gives each process its own partial files, which no later download resumes or removes.
+partial_files='for pid; do for open in /proc/$pid/fd/*; do
+    file=$(readlink "$open")
+    case ${file##*/} in *.????????.incomplete) rm -f "$file" ;; esac
+done; done'
+
+drop_partial_files() {
+    [ -e "$folder/downloading" ] || return 0
+    sh -c "$partial_files" sh $(processes)
+    "$engine" exec "$job-download" sh -c "$partial_files" sh 1
+}

@@ -1,20 +1,6 @@
 # End one rank of a launch: its job first, so that it starts nothing afterwards, then its container.
 engine=$1 job=$2 folder=$3 container=$4 owner=$5 drain_address=$6 keeper=$7
 
-# Whatever the job started has inherited this variable, also if the job itself was killed outright.
-# Podman's monitor of a container has too, and must not be hit: it may be that of the server which was brought back.
-processes() {
-    for pid in $(grep -lsF "INSTINCT_JOB=$job" /proc/[0-9]*/environ | cut -d/ -f3); do
-        grep -qsE '^(conmon|slirp4netns|pasta|rootlessport)' "/proc/$pid/comm" || echo "$pid"
-    done
-}
-
-# huggingface_hub gives each process its own partial files, which no later download resumes or removes.
-partial_files='for pid; do for open in /proc/$pid/fd/*; do
-    file=$(readlink "$open")
-    case ${file##*/} in *.????????.incomplete) rm -f "$file" ;; esac
-done; done'
-
 if [ -n "$job" ] && [ ! -d "$folder" ]; then
     # It has ended, or it is a job of format 1 that still waits for its claim.
     for pid in $(processes); do
@@ -23,10 +9,7 @@ if [ -n "$job" ] && [ ! -d "$folder" ]; then
 elif [ -n "$job" ]; then
     # A command that is waiting for the job must not take its end for a fault, and start it again.
     touch "$folder/stopped"
-    if [ -e "$folder/downloading" ]; then
-        sh -c "$partial_files" sh $(processes)
-        "$engine" exec "$job-download" sh -c "$partial_files" sh 1
-    fi
+    drop_partial_files
     job_lives && kill "$pid"
     tries=300
     while job_lives && [ "$tries" -gt 0 ]; do
