@@ -123,12 +123,33 @@ def test_an_image_is_recognised_under_any_of_its_names(image, present):
         (f"{IMAGE}-rocm72", (7, 2)),
         (f"{IMAGE}-rocm714", (7, 14)),
         (f"{IMAGE}-rocm100", (10, 0)),
-        (IMAGE, (7, 0)),
+        (IMAGE, (10, 0)),
+        ("vllm/vllm-openai-rocm:v0.18.1", (7, 0)),
+        ("vllm/vllm-openai-rocm:v0.32.0", (7, 2)),
+        ("vllm/vllm-openai-rocm:nightly", (10, 1)),
+        ("vllm/vllm-openai-rocm:gemma4", (7, 0)),
         ("team/serving:1", ()),
     ],
 )
 def test_an_images_rocm_is_read_from_its_tag(image, rocm):
     assert image_rocm(image) == rocm
+
+
+@pytest.mark.parametrize(("module", "tag"), [("6.10.5", "v0.18.1"), ("6.12.12", "v0.33.0-rocm72")])
+def test_an_old_driver_is_offered_the_last_image_that_it_supports(module, tag):
+    host, older = replace(HEALTHY, driver=replace(DRIVER, version=module)), f"vllm/vllm-openai-rocm:{tag}"
+    (warning,) = validate(host, Needs(IMAGE)).warnings
+    assert f"--image {older}." in warning.fix
+    assert not validate(host, Needs(older)).warnings
+
+
+@pytest.mark.parametrize(
+    ("docker", "tag", "warns"),
+    [("20.10.24", "v0.35.0", True), ("23.0.1", "v0.35.0", False), ("20.10.24", "v0.32.0", False)],
+)
+def test_an_old_docker_cannot_unpack_the_newer_images(docker, tag, warns):
+    report = validate(replace(HEALTHY, engine=Engine(version=docker)), Needs(f"vllm/vllm-openai-rocm:{tag}"))
+    assert [warning.check for warning in report.warnings] == ["docker_version"] * warns
 
 
 def test_auto_fix_says_how_to_get_the_old_value_back(local_shell, tmp_path, monkeypatch):

@@ -86,7 +86,10 @@ def test_a_deployment_runs_the_plans_server_on_the_device_plugins_gpus():
     assert vllm["resources"]["limits"] == {"amd.com/gpu": 2}
     assert {"name": "shm", "mountPath": "/dev/shm"} in vllm["volumeMounts"]
     # The plugin hides the other GPUs, and the pod's cache starts empty.
-    assert {one["name"] for one in vllm["env"]} == plan["env"].keys() - {"HF_HUB_OFFLINE"} | {"HF_TOKEN"}
+    assert {one["name"] for one in vllm["env"]} == plan["env"].keys() - {"HF_HUB_OFFLINE"} | {
+        "HF_TOKEN",
+        "TRITON_CACHE_DIR",
+    }
 
 
 def test_the_users_own_offline_variable_stays():

@@ -8,6 +8,7 @@ from instinct_serve.hosts import gpu_checks
 from instinct_serve.hosts.facts import Host
 from instinct_serve.hosts.findings import Finding, Needs, Report
 from instinct_serve.hosts.images import has_image
+from instinct_serve.versions import parse_version
 
 _NO_TRANSLATION = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=off", "intel_iommu=off"}
 
@@ -16,6 +17,7 @@ def validate(host: Host, needs: Needs) -> Report:
     findings = [
         *_gpus(host, needs),
         *host.engine.findings,
+        *_image_format(host, needs),
         *_image_space(host, needs),
         *_cache(host, needs),
         *_cache_space(host, needs),
@@ -46,6 +48,18 @@ def _gpus(host: Host, needs: Needs) -> Iterator[Finding]:
     yield from gpu_checks.visibility(host)
     yield from gpu_checks.products(host)
     yield from gpu_checks.occupancy(host)
+
+
+def _image_format(host: Host, needs: Needs) -> Iterator[Finding]:
+    """Only a warning: a mirror may hold the image packed in another way."""
+    rule, engine, image = bundled("host_checks")["zstd_layers"], host.engine, needs.image
+    major = engine.version.partition(".")[0]
+    if not image or engine.kind != "docker" or not major.isdecimal() or has_image(host, image):
+        return
+    if int(major) < rule["docker"] and gpu_checks.official_release(image) >= (parse_version(rule["vllm"]) or ())[:2]:
+        message = f"Docker {engine.version} cannot unpack the zstd layers of {image}, so the pull will probably fail."
+        fix = f"Install Docker {rule['docker']} or later, or give --image a release before {rule['vllm']}."
+        yield Finding("docker_version", message, fix, "download_failed")
 
 
 def _image_sizes(host: Host, needs: Needs) -> tuple[float, float]:

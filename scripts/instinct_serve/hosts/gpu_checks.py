@@ -8,6 +8,7 @@ from instinct_serve.files import bundled
 from instinct_serve.hosts.facts import DeviceFile, Host
 from instinct_serve.hosts.findings import Finding, Needs
 from instinct_serve.hosts.visibility import CUDA, HIP, ROCR, items, repeats_rocr
+from instinct_serve.versions import image_version
 
 _LOAD_DRIVER = "See whether the driver is loaded: lsmod | grep amdgpu. If not: sudo modprobe amdgpu"
 _INSTALL_DRIVER = "Install a current amdgpu driver (https://rocm.docs.amd.com/projects/install-on-linux) and reboot."
@@ -107,7 +108,12 @@ def driver_age(host: Host, needs: Needs) -> Iterator[Finding]:
     if wanted and row["newest_rocm"] and wanted > _release(row["newest_rocm"]):
         message = f"{have}. AMD supports ROCm up to {row['newest_rocm']} on it, and {needs.image or 'the vLLM image'} "
         message += f"has {wanted[0]}.{wanted[1]} or later."
-        fix = f"{_INSTALL_DRIVER} Or choose an --image with an older ROCm."
+        suited = [
+            one["last"] for one in table["official_images"] if _release(one["rocm"]) <= _release(row["newest_rocm"])
+        ]
+        fix = f"{_INSTALL_DRIVER} Or " + (
+            f"use --image {suited[-1]}." if suited else "choose an --image with an older ROCm."
+        )
         yield Finding("driver_version", message, fix, "driver_mismatch")
 
 
@@ -116,8 +122,20 @@ def image_rocm(image: str | None) -> tuple[int, ...]:
     tag = (image or "").rpartition("/")[2].partition(":")[2]
     if stated := re.search(r"rocm(\d+)\.(\d+)", tag) or re.search(r"rocm([1-4]\d|[5-9])(\d{1,2})(?!\d)", tag):
         return int(stated[1]), int(stated[2])
-    official = image is None or "vllm-openai-rocm" in image
-    return _release(bundled("host_checks")["official_image_min_rocm"]) if official else ()
+    if not (release := official_release(image or bundled("gpu_overrides")["docker_image"])):
+        return ()
+    rows = bundled("host_checks")["official_images"]
+    return _release(next((row for row in reversed(rows) if _release(row["vllm"]) <= release), rows[0])["rocm"])
+
+
+def official_release(image: str) -> tuple[int, ...]:
+    """The oldest vLLM, as major and minor, that one of its own ROCm images can hold. Empty for other images."""
+    name, _, tag = image.partition("@")[0].rpartition("/")[2].partition(":")
+    if name != "vllm-openai-rocm":
+        return ()
+    rows, version = bundled("host_checks")["official_images"], image_version(image)
+    is_moving = tag in ("latest", "nightly") or not (tag or "@" in image)
+    return version[:2] if version else _release(rows[-1 if is_moving else 0]["vllm"])
 
 
 def _release(version: str | None) -> tuple[int, ...]:

@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from instinct_serve.arguments import Argument, Arguments, render
-from instinct_serve.files import source
+from instinct_serve.arguments import Argument, Arguments, render, value_of
+from instinct_serve.files import bundled, source
 from instinct_serve.models.names import is_folder
-from instinct_serve.planning.plan import API_KEY, LOOPBACK, Plan
+from instinct_serve.planning.plan import API_KEY, LOOPBACK, Node, Plan
 from instinct_serve.planning.reservations import LABEL_FORMAT, PREFIX
+from instinct_serve.recipes.references import is_stable_release
+from instinct_serve.recipes.workarounds import covers
+from instinct_serve.versions import image_version
 
 INNER_PORT = 8000
 INNER_HUB_CACHE = "/root/.cache/huggingface/hub"
@@ -16,6 +19,7 @@ INNER_COMPILE_CACHE = "/root/.cache/vllm"
 GUARD_FOLDER = "/opt/instinct-serve"
 GUARD_FILE = "instinct_guard.py"
 GUARD = Argument("--middleware", ("instinct_guard.RequireKey",), "--expose")
+_LEAST_READY_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def container_of(plan: Plan, rank: int, rendezvous: Arguments | None = None) -> 
         command=("serve", spec.model, *render(arguments_of(plan, rank, rendezvous))),
         env=_env(plan, rank, is_guarded),
         secret_names=tuple(dict.fromkeys(["HF_TOKEN", *passed, *[API_KEY] * is_guarded])),
-        devices=("/dev/kfd", *(node.render_nodes or ["/dev/dri"]), *node.rdma_devices),
+        devices=("/dev/kfd", *(_own_devices(node) or ["/dev/dri"]), *node.rdma_devices),
         mounts=_mounts(plan, rank, is_guarded),
         published=None if plan.is_group else (spec.address, plan.placement.port),
         labels=_labels(plan, rank),
@@ -100,12 +104,30 @@ def _env(plan: Plan, rank: int, is_guarded: bool) -> dict[str, str]:
     env = {}
     if node.interface:
         env = {"VLLM_HOST_IP": node.address, "GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": node.interface}
-    env |= plan.spec.env
-    if not node.render_nodes and (indices := node.hip_indices if node.target else node.gpus):
+    if plan.spec.compile_cache:
+        # vLLM moves Triton's kernels into its own cache only for the models that it compiles.
+        env["TRITON_CACHE_DIR"] = f"{INNER_COMPILE_CACHE}/triton"
+    if plan.spec.dp > 1 or value_of(plan.spec.arguments, "--api-server-count") not in (None, "1"):
+        # Each API server waits only ten minutes for engines that may still be loading.
+        env["VLLM_ENGINE_READY_TIMEOUT_S"] = str(max(_LEAST_READY_SECONDS, startup_seconds(plan)))
+    # A value from the user's shell has no place in `spec.env`, and wins too.
+    env = {name: value for name, value in env.items() if name not in plan.spec.passed_env} | dict(plan.spec.env)
+    if not _own_devices(node) and (indices := node.hip_indices if node.target else node.gpus):
         env["HIP_VISIBLE_DEVICES"] = ",".join(map(str, indices))
     if is_guarded:
-        env["PYTHONPATH"] = ":".join(filter(None, [GUARD_FOLDER, plan.spec.env.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = ":".join(filter(None, [GUARD_FOLDER, plan.spec.env.get("PYTHONPATH", _images_path(plan))]))
     return env
+
+
+def _own_devices(node: Node) -> tuple[str, ...]:
+    """Empty where HIP's numbers choose the GPUs. Rootless, ROCm fails to start with only some of the render nodes."""
+    return () if node.engine.rootless and node.hip_indices else node.render_nodes
+
+
+def _images_path(plan: Plan) -> str:
+    """The PYTHONPATH that the image sets, which ours would replace."""
+    known, image = bundled("gpu_overrides")["image_python_path"], plan.spec.image
+    return str(known["path"]) if is_stable_release(image) and covers(known, image_version(image)) else ""
 
 
 def _mounts(plan: Plan, rank: int, is_guarded: bool) -> tuple[Mount, ...]:

@@ -2,7 +2,30 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+
+class Sizes(Protocol):
+    """The language model's part of a config, as `models` reads it. A size that is not stated is 0."""
+
+    @property
+    def values(self) -> Mapping[str, Any]: ...
+    @property
+    def model_type(self) -> str: ...
+    @property
+    def layers(self) -> int: ...
+    @property
+    def hidden(self) -> int: ...
+    @property
+    def heads(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def head_dim(self) -> int: ...
+    @property
+    def experts(self) -> int: ...
+    def size(self, *names: str) -> int: ...
+    def items(self, *names: str) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -15,15 +38,16 @@ class ModelTraits:
     needs_remote_code: bool = False
     special_tokens: frozenset[str] | None = None  # every added token; None where the tokenizer was not read
     chat_template: str | None = None
+    shape: Sizes | None = None
 
     @property
     def model_types(self) -> tuple[str, ...]:
-        return tuple(part["model_type"] for part in self._parts() if isinstance(part.get("model_type"), str))
+        return tuple(part["model_type"] for part in self.parts() if isinstance(part.get("model_type"), str))
 
     @property
     def has_latent_attention(self) -> bool:
-        return any(part.get("kv_lora_rank") for part in self._parts())
+        return any(part.get("kv_lora_rank") for part in self.parts())
 
-    def _parts(self) -> list[Mapping[str, Any]]:
+    def parts(self) -> list[Mapping[str, Any]]:
         """A multimodal config holds its language model's inside."""
         return [part for part in (self.config, self.config.get("text_config")) if isinstance(part, Mapping)]

@@ -26,7 +26,7 @@ class Situation:
     def meets(self, rule: Mapping[str, Any]) -> bool:
         names = " ".join([self.model_id, *(self.traits.model_types if self.traits else ())])
         return (
-            _covers(rule, self.version)
+            covers(rule, self.version)
             and rule.get("gfx", self.hardware.gfx) == self.hardware.gfx
             and rule.get("product", self.hardware.product) == self.hardware.product
             and self.gpus_per_replica >= rule.get("min_gpus", 1)
@@ -57,7 +57,8 @@ def apply_workarounds(draft: Draft, situation: Situation) -> None:
 def apply_goal(draft: Draft, situation: Situation, goal: str) -> None:
     """General advice yields to a value that the recipe sets for this very model."""
     for rule in filter(situation.meets, bundled("goals")["settings"][goal]):
-        origin = f"goal {goal}"
+        # A retry drops speed settings first, which must not undo one that the fit has counted.
+        origin = f"goal {goal}" if rule.get("in_the_fit") else f"speed: goal {goal}"
         for argument in parse_arguments(rule.get("args", ()), origin):
             if draft.get(argument.key) is None:
                 draft.put(argument, rule["why"])
@@ -68,10 +69,10 @@ def apply_goal(draft: Draft, situation: Situation, goal: str) -> None:
 
 def asks_for_block_size(hardware: Hardware, version: Version | None) -> bool:
     rules = gpu_config(hardware)["workarounds"]
-    return any("--block-size" in rule.get("args", ()) and _covers(rule, version) for rule in rules)
+    return any("--block-size" in rule.get("args", ()) and covers(rule, version) for rule in rules)
 
 
-def _covers(rule: Mapping[str, Any], version: Version | None) -> bool:
+def covers(rule: Mapping[str, Any], version: Version | None) -> bool:
     """An image that states no version counts as the newest."""
     since, before = (parse_version(rule.get("vllm", {}).get(bound, "")) for bound in ("since", "before"))
     if version is None:

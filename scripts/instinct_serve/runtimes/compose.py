@@ -8,7 +8,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.planning.container import GUARD_FILE, INNER_PORT, container_of, guard_source, startup_seconds
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.reservations import OWNER
-from instinct_serve.runtimes.docker.command import flags, groups, image_for, published_port, volume
+from instinct_serve.runtimes.docker.command import engine_flags, flags, groups, image_for, published_port, volume
 from instinct_serve.runtimes.keeper import health_command
 
 _COMPILE_VOLUME = "compile-cache"
@@ -31,7 +31,7 @@ def compose_file(plan: Plan) -> dict[str, Any]:
         "ports": [published_port(*container.published)],
         "devices": list(container.devices),
         "group_add": groups(node),
-        **_options(flags(container)),
+        **_options([*flags(container), *engine_flags(node)]),
         "volumes": [volume(mount) for mount in mounts if mount.role != "guard"],
         # Other users' launches read these to leave our GPUs alone.
         "labels": dict(container.labels),
@@ -80,7 +80,7 @@ def _options(words: list[str]) -> dict[str, Any]:
         if name in _LISTS:
             options.setdefault(_LISTS[name], []).append(value)
         else:
-            options[name.lstrip("-").replace("-", "_")] = value
+            options[name.lstrip("-").replace("-", "_")] = int(value) if name == "--pids-limit" else value
     return options
 
 

@@ -20,7 +20,8 @@ def docker_run(spec: ContainerSpec, node: Node) -> list[str]:
     words = [node.engine.command, "run", "-d", "--name", spec.name, *each("--device", spec.devices)]
     # A name would be looked up in the image, where it is missing or has another number.
     words += each("--group-add", groups(node) if node.target else [_ForTheShell('"$(stat -c %g /dev/kfd)"')])
-    words += [*flags(spec), *(["-p", published_port(*spec.published)] if spec.published else ["--network=host"])]
+    words += [*flags(spec), *engine_flags(node)]
+    words += ["-p", published_port(*spec.published)] if spec.published else ["--network=host"]
     words += each("-v", map(volume, spec.mounts))
     words += each("-e", [*(f"{name}={value}" for name, value in spec.env.items()), *spec.secret_names])
     return [*words, *labels(spec.labels), "--entrypoint", "vllm", image_for(spec, node), *spec.command]
@@ -45,6 +46,11 @@ def line_to_paste(spec: ContainerSpec, node: Node) -> str:
 def flags(spec: ContainerSpec) -> list[str]:
     usual = [flag for flag in bundled("gpu_overrides")["docker_flags"] if not flag.startswith(("--device", "--group"))]
     return usual + ["--cap-add=IPC_LOCK", "--ulimit=memlock=-1:-1"] * spec.locks_memory
+
+
+def engine_flags(node: Node) -> list[str]:
+    """Podman allows 2,048 threads unless told otherwise, and eight workers can need more."""
+    return ["--pids-limit=-1"] if node.engine.kind == "podman" else []
 
 
 def groups(node: Node) -> list[str]:
