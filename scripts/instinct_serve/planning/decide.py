@@ -29,9 +29,12 @@ from instinct_serve.planning.pool import Pool, pool_of
 from instinct_serve.planning.request import Request, default_name
 from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.planning.search import climb
+from instinct_serve.planning.widening import as_loaded
+from instinct_serve.recipes.bases import with_base_recipe
 from instinct_serve.recipes.blacklist import objection_by_architecture
 from instinct_serve.recipes.gates import check_checkpoint, overrule, precision_support
 from instinct_serve.recipes.images import choose_image
+from instinct_serve.recipes.removed import image_that_has, removal_of
 from instinct_serve.recipes.selection import Selection, alternatives, select, suggest
 
 _GROUP_STAYS_DOWN = "A group does not come back after a crash or a reboot, since its ranks must start together."
@@ -113,7 +116,11 @@ def _candidate(selection: Selection, request: Request, facts: Facts, pool: Pool)
         warnings += _unread(selection, unreadable, request, facts)
     except Refusal as refusal:
         raise with_suggestions(refusal, facts.catalog, selection.model_id) from None
-    warnings += check_checkpoint(selection, traits_of(checkpoint), pool.hardware, request.force)
+    if traits := traits_of(checkpoint):
+        selection = with_base_recipe(
+            facts.catalog, selection, traits, pool.hardware, pool.nodes, lambda base: _published_shape(base, facts)
+        )
+    warnings += check_checkpoint(selection, traits, pool.hardware, request.force)
     hosts = [one.host for one in facts.hosts]
     image = choose_image(
         facts.catalog,
@@ -124,8 +131,21 @@ def _candidate(selection: Selection, request: Request, facts: Facts, pool: Pool)
         allow_nightly=request.allow_nightly,
         force=request.force,
     )
+    architectures, method = (checkpoint.architectures, checkpoint.quantization.method) if checkpoint else ((), "")
+    removal = removal_of(selection.model_id, architectures, method, request.arguments)
+    image = image_that_has(removal, selection.model_id, image, request.image is not None, request.force)
+    if checkpoint:
+        checkpoint, widened = as_loaded(checkpoint, pool.hardware, image.version, request.variables)
+        warnings += widened
     subject = subject_of(checkpoint.model_id if checkpoint else selection.model_id, image.image, pool.hardware)
     return Candidate(selection, checkpoint, image, tuple(warnings), facts.fixes.get(subject, ()))
+
+
+def _published_shape(model: str, facts: Facts) -> Shape | None:
+    try:
+        return facts.checkpoint(model).shape
+    except Refusal:
+        return None
 
 
 def _unread(selection: Selection, unreadable: Unreadable, request: Request, facts: Facts) -> Iterator[str]:

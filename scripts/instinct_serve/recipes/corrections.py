@@ -7,7 +7,10 @@ from instinct_serve.files import bundled
 from instinct_serve.hardware import Hardware
 from instinct_serve.recipes.draft import Draft
 from instinct_serve.recipes.gpus import gpu_config
+from instinct_serve.recipes.images import ImageChoice
 from instinct_serve.recipes.json_flags import json_object, with_object
+from instinct_serve.recipes.names import is_removed_flag
+from instinct_serve.recipes.references import split_reference
 from instinct_serve.recipes.tokens import unquote
 from instinct_serve.recipes.workarounds import asks_for_block_size
 from instinct_serve.versions import Version, parse_version
@@ -15,18 +18,25 @@ from instinct_serve.versions import Version, parse_version
 MENDED = "recipe, mended"
 _NVIDIA_ONLY = "Dropped: it is for NVIDIA GPUs."
 _NO_AITER = "Dropped: this GPU has no AITER kernels."
+_REMOVED = "Dropped: this vLLM no longer has it."
 _RESERVED = "Dropped: a recipe may not set it."
 _EXAMPLE = re.compile(r"(?:.*/)?examples/((?:[\w-]+/)*[\w.-]+\.jinja)")
 # A path, a URL or anything that a shell would expand is no tuning value.
 _PLAIN_VALUE = re.compile(r"[\w.,:=+-]{0,200}", re.ASCII)
 
 
-def correct(draft: Draft, hardware: Hardware, version: Version | None) -> None:
+def correct(draft: Draft, hardware: Hardware, image: ImageChoice) -> None:
     """Call while the draft holds only the recipe's settings."""
     has_aiter = "VLLM_ROCM_USE_AITER" in gpu_config(hardware)["env_defaults"]
+    version = image.version
+    # A tag that is named after a model may hold any release.
+    is_dated = version is not None or split_reference(image.image)[1] in ("latest", "nightly")
+    _drop_one_request_limit(draft)
     for argument in draft.arguments:
         if why := _why_drop(argument, hardware, version, has_aiter):
             draft.drop(argument.key, why)
+        elif is_dated and is_removed_flag(argument.key.partition(".")[0], version):
+            draft.drop(argument.key, _REMOVED)
         elif argument.key == "--chat-template":
             _mend_template(draft, argument)
         elif fields := json_object(argument):
@@ -37,6 +47,16 @@ def correct(draft: Draft, hardware: Hardware, version: Version | None) -> None:
             draft.drop_env(name, why)
         elif value != written:
             draft.put_env(name, value, MENDED, "The recipe's shell quotes are no part of the value.")
+
+
+def _drop_one_request_limit(draft: Draft) -> None:
+    """In a section for every GPU, such a limit is that of an example which barely fits the smallest."""
+    sequences, tokens = draft.get("--max-num-seqs"), draft.get("--max-num-batched-tokens")
+    if sequences and sequences.value == "1" and not re.search(r" on |AMD|feature", sequences.origin):
+        why = "Dropped: the recipe's example for smaller GPUs serves one request at a time."
+        draft.drop(sequences.key, why)
+        if tokens and tokens.origin == sequences.origin:
+            draft.drop(tokens.key, why)
 
 
 def _why_drop(argument: Argument, hardware: Hardware, version: Version | None, has_aiter: bool) -> str | None:
@@ -68,9 +88,11 @@ def _why_unusable(name: str, value: object, version: Version | None, has_aiter: 
         return _NVIDIA_ONLY
     if not has_aiter and any("aiter" in word.lower() for word in words):
         return _NO_AITER
+    if f"{name} {value}" in rules["not_in_the_image"]:
+        return "Dropped: the ROCm image lacks the package that it needs."
     gone_by = parse_version(rules["gone_by"].get(name, ""))
     if gone_by and (version is None or version >= gone_by):
-        return "Dropped: this vLLM no longer has it."
+        return _REMOVED
     return None
 
 

@@ -50,7 +50,9 @@ def check_checkpoint(
         *overrule(objection_to_precision(selection.model_id, precision, hardware), force),
     ]
     config = gpu_config(hardware)
-    if precision and precision.lower() in config["precision"]["emulated"]:
+    if precision and precision.lower() in config["precision"].get("widened_at_load", {}):
+        warnings.append(f"{precision.upper()} is emulated on the {hardware.product}; an FP8 checkpoint runs natively.")
+    elif precision and precision.lower() in config["precision"]["emulated"]:
         warnings.append(
             f"{precision.upper()} is emulated on the {hardware.product}: the weights stay compressed, "
             "but are widened at every step, which is slower than a native precision."

@@ -3,13 +3,18 @@
 import json
 from typing import Any
 
-from instinct_serve.arguments import Argument
+from instinct_serve.arguments import Argument, Arguments, find, value_of
 from instinct_serve.recipes.draft import Draft
 
 
 def json_object(argument: Argument | None) -> dict[str, Any] | None:
     value = _json(argument.value or "") if argument else None
     return value if isinstance(value, dict) else None
+
+
+def field_of(arguments: Arguments, key: str, name: str) -> Any:
+    """A field in either form."""
+    return value_of(arguments, f"{key}.{name}") or (json_object(find(arguments, key)) or {}).get(name)
 
 
 def with_object(argument: Argument, fields: dict[str, Any], origin: str) -> Argument:

@@ -7,6 +7,8 @@ from instinct_serve.arguments import ACCUMULATING, Argument, Arguments, is_on, v
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.hardware import Hardware
+from instinct_serve.recipes.attention import attention_backend
+from instinct_serve.recipes.borrowing import drop_publishers_own
 from instinct_serve.recipes.corrections import correct
 from instinct_serve.recipes.dependencies import missing_packages
 from instinct_serve.recipes.draft import Draft, Settings
@@ -19,6 +21,7 @@ from instinct_serve.recipes.resolve import DEFAULT_STRATEGY, Layer, Variant, use
 from instinct_serve.recipes.selection import Selection
 from instinct_serve.recipes.tokens import read_tokens
 from instinct_serve.recipes.traits import ModelTraits
+from instinct_serve.recipes.user_checks import check_users
 from instinct_serve.recipes.workarounds import Situation, apply_goal, apply_workarounds
 
 __all__ = ["Settings", "layer_settings"]
@@ -68,7 +71,9 @@ def layer_settings(
     layers = [*variant.layers(strategy), *feature_layers(variant, strategy, enabled, disabled)]
     _add_recipe(draft, selection, layers, quiet=variant.default_features() | enabled.keys())
     _drop_recipes_layout(draft, selection, layout)
-    correct(draft, hardware, image.version)
+    correct(draft, hardware, image)
+    if traits and selection.borrowed:
+        drop_publishers_own(draft, traits, variant.entry.get("precision"), set(enabled))
     if traits and not selection.exact and traits.config.get("quantization_config"):
         draft.drop("--quantization", "Dropped: it is for another checkpoint, and this one states its own.")
     if traits and traits.is_dense:
@@ -78,14 +83,19 @@ def layer_settings(
             draft.put_env(name, value, f"{hardware.gfx} default")
     _add_layout(draft, variant, traits, layout, strategy, goal)
     set_parsers(draft, selection, traits, image.version, off=disabled)
-    if not selection.recipe:
+    if not selection.recipe or selection.borrowed:
         _trust_remote_code(draft, traits)
-    situation = Situation(selection.model_id, traits, hardware, image.version, tp * pp, dp)
+    names = f"{selection.model_id} {selection.recipe_id}" if selection.borrowed else selection.model_id
+    situation = Situation(names, traits, hardware, image.version, tp * pp, dp)
     apply_workarounds(draft, situation)
     if goal:
         apply_goal(draft, situation, goal)
     _add_users(draft, user_arguments, user_env or {})
     join_fields(draft)
+    # Last, since it depends on every other layer and yields to each.
+    if backend := attention_backend(situation, draft.arguments, draft.env):
+        draft.put(*backend)
+    draft.warnings += check_users(user_arguments, user_env or {}, image.version)
     draft.warnings += missing_packages(variant, image.version)
     draft.warnings += _cautions(draft, traits, "reasoning" in enabled and "reasoning" not in variant.features)
     return draft.finish()

@@ -51,6 +51,12 @@ def find_recipe(catalog: Catalog, model_id: str) -> Match | None:
     return None
 
 
+def known_ids(catalog: Catalog) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    """Each recipe's or profile's id, with each id that leads to it, and the recipe."""
+    recipes = {**profile_recipes(), **catalog.recipes}
+    return ((recipe_id, model_id, recipes[recipe_id]) for recipe_id, model_id in _ids(recipes))
+
+
 def _ids(recipes: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
     for recipe_id, recipe in recipes.items():
         yield recipe_id, recipe_id.lower()

@@ -31,6 +31,8 @@ def set_parsers(
         if feature in off:
             draft.drop(flag)
         elif usable:
+            if selection.borrowed and traits:
+                _drop_if_template_differs(draft, feature, traits, version)
             if not selection.exact and traits:
                 _drop_if_tokens_lack(draft, feature, traits)
             if draft.get(flag) is None and (feature == "tool_calling" or not selection.recipe or not selection.exact):
@@ -99,6 +101,17 @@ def _drop_if_tokens_lack(draft: Draft, feature: str, traits: ModelTraits) -> Non
     rules = [rule for rule in bundled("parsers")["families"][feature] if parser and rule["parser"] == parser.value]
     if traits.special_tokens and not all(_has_tokens(traits, rule) for rule in rules):
         draft.drop(PARSER_FLAGS[feature], "Dropped: this release's tokenizer lacks that parser's tokens.")
+
+
+def _drop_if_template_differs(draft: Draft, feature: str, traits: ModelTraits, version: Version | None) -> None:
+    """A fine-tune may call tools or think in another way than its base. Its own template shows how."""
+    parser = draft.get(PARSER_FLAGS[feature])
+    if parser is None or not traits.chat_template:
+        return
+    rules = (rule for rule in bundled("parsers")["families"][feature] if rule["parser"] == parser.value)
+    can_tell = any(re.fullmatch(rule["model_types"], name) for rule in rules for name in traits.model_types)
+    if can_tell and family_parser(feature, traits, version) != parser.value:
+        draft.drop(parser.key, "Dropped: this checkpoint's template does not bear out its base model's parser.")
 
 
 def _has_tokens(traits: ModelTraits, rule: Mapping[str, Any]) -> bool:

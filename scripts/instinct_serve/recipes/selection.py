@@ -18,7 +18,7 @@ from instinct_serve.recipes.resolve import DEFAULT_STRATEGY, Variant
 from instinct_serve.recipes.tokens import read_tokens
 
 GPUS_IN_A_NODE = 8
-_PRECISION_WORD = re.compile(r"(bf|(nv|mx)?fp|int)\d+|w\d+a\d+|awq|gptq|dynamic|block|quantized|qat|ct")
+PRECISION_WORD = re.compile(r"(bf|(nv|mx)?fp|int)\d+|w\d+a\d+|awq|gptq|dynamic|block|quantized|qat|ct")
 _SUGGESTIONS = 5
 
 
@@ -37,6 +37,7 @@ class Selection:
     warnings: tuple[str, ...] = ()
     pipeline_parallel: bool = True  # false where the recipe spreads over nodes only by tensor parallelism
     exact: bool = True  # false where the recipe is that of another release of the model
+    borrowed: bool = False  # the recipe is that of the model which this checkpoint seems to be made from
     recipe: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def on(self, hardware: Hardware) -> Variant:
@@ -86,7 +87,7 @@ def _from_recipe(
     if (refused := objections[name]) and runnable:
         refused.fix = f"Use --variant {' or '.join(runnable)}. --force tries it anyway."
     warnings = forced + overrule(refused, force)
-    selection = _describe(match.recipe_id, match.source, Variant(match.recipe, name, hardware), why)
+    selection = describe(match.recipe_id, match.source, Variant(match.recipe, name, hardware), why)
     if not match.exact and (variant is None or name in match.variants):
         warning = f"{asked} has no recipe of its own, so that of {selection.model_id} is used."
         return replace(selection, model_id=asked, exact=False, warnings=(*warnings, warning))
@@ -97,7 +98,7 @@ def _from_recipe(
 def alternatives(catalog: Catalog, selection: Selection, hardware: Hardware) -> tuple[Selection, ...]:
     """The same model in fewer bits: native precisions first, and among those the least reduced."""
     recipe_id = selection.recipe_id or ""
-    if recipe_id not in catalog.recipes:
+    if recipe_id not in catalog.recipes or selection.borrowed:
         return ()
     recipe = catalog.recipes[recipe_id]
     smaller = [
@@ -108,7 +109,7 @@ def alternatives(catalog: Catalog, selection: Selection, hardware: Hardware) -> 
         and not objection(variant)
     ]
     why = f"chosen because the {selection.precision} checkpoint does not fit"
-    found = [_describe(recipe_id, selection.source, variant, why) for variant in sorted(smaller, key=_rank)]
+    found = [describe(recipe_id, selection.source, variant, why) for variant in sorted(smaller, key=_rank)]
     return tuple(replace(one, changes=_substitution(selection.model_id, one, why)) for one in found)
 
 
@@ -149,7 +150,7 @@ def objection(variant: Variant, nodes: int = 1) -> Refusal | None:
     return None
 
 
-def _describe(recipe_id: str, source: str, variant: Variant, why: str) -> Selection:
+def describe(recipe_id: str, source: str, variant: Variant, why: str) -> Selection:
     precision, needed = variant.entry.get("precision"), variant.entry.get("vram_minimum_gb")
     support = f"; {precision_support(precision, variant.hardware)} on {variant.hardware.gfx}" if precision else ""
     tp = _stated_tp(variant)
@@ -213,7 +214,7 @@ def _bits(precision: str | None) -> int:
 def is_same_model(model_id: str, other_id: str) -> bool:
     """Recipes also use variants for other sizes and releases, which are no stand-ins for the model."""
     name, other = (_words(one.rpartition("/")[2]) for one in (model_id, other_id))
-    return {word for word in name if not _PRECISION_WORD.fullmatch(word)} <= other
+    return {word for word in name if not PRECISION_WORD.fullmatch(word)} <= other
 
 
 def _words(text: str) -> set[str]:
