@@ -62,7 +62,8 @@ def warm_up(folder, hub, recipes):
 def update_downtime(folder, hub, recipes):
     """From the last answer of /health before the change to the first after it, as a client on the host sees it."""
     watch = (
-        "up() { curl -fsm 1 127.0.0.1:8000/health; }; echo watching; while up; do last=$(date +%s.%N); sleep 0.05; done;"
+        "up() { curl -fsm 1 127.0.0.1:8000/health; }; echo watching;"
+        " while up; do last=$(date +%s.%N); sleep 0.05; done;"
         " until up; do sleep 0.1; done; echo $last $(date +%s.%N)"
     )
     with closing(GpuHost(vllm=True)) as host:

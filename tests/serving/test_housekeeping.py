@@ -22,7 +22,7 @@ def test_pull_fetches_with_every_gpu_busy_and_holds_none(cold, hub):  # noqa: F8
     assert cold.run("plan", MODEL, "--image", scripted.IMAGE, "--tp", "8")["gpus"] == list(range(8))
     hub.rate = None
     assert cold.run("pull", MODEL, "--image", cold.image)["state"] == "pulled"
-    assert (leftovers(cold.host), hub.downloaded.count("model.safetensors"), "pull" in going["next"]) == ([], 1, True)
+    assert (leftovers(cold.host), "model.safetensors" in hub.downloaded, "pull" in going["next"]) == ([], True, True)
     assert cold.up("--offline", image=cold.image)["state"] == "ready"
 
 

@@ -19,8 +19,8 @@ from instinct_serve.serving.machine import step
 from serving.test_recovery import CAPTURE, SMALL_CACHE
 
 RUNNING = Observation(container="c", running=True, started_at="noon", log=("Loading weights",))
-PREPARING = Observation(marks=frozenset({"lives", "pulling"}))
-AT_THE_BARRIER = Observation(marks=frozenset({"lives", "waiting"}))
+PREPARING = Observation(marks=frozenset({"lives", "preparing", "pulling"}))
+AT_THE_BARRIER = Observation(marks=frozenset({"lives", "preparing", "waiting"}))
 
 
 def died(rule=CAPTURE):
