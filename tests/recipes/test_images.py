@@ -87,3 +87,17 @@ def test_a_suitable_image_on_the_host_saves_the_pull(document, tags, tag):
     result = choice(document, on_host=["vllm/vllm-openai:v0.32.0", *(f"{ROCM}:{one}" for one in tags)])
     assert result.image == f"{ROCM}:{tag}"
     assert changed(result) == (set() if result.image == STABLE else {"image"})
+
+
+@pytest.mark.parametrize(
+    ("default", "pin", "expected"),
+    [
+        (f"hub.test:5000/cache/{STABLE}", f"{ROCM}:v0.22.1", f"hub.test:5000/cache/{ROCM}:v0.22.1"),
+        (f"hub.test/{STABLE}", "docker.io/rocm/vllm:rocm7", "hub.test/rocm/vllm:rocm7"),
+        ("hub.test/vllm-rocm:v0.33.0", f"{ROCM}:v0.22.1", "hub.test/vllm-rocm:v0.22.1"),
+        ("hub.test/vllm-rocm:v0.33.0", "rocm/vllm:rocm7", "rocm/vllm:rocm7"),
+        ("acme/own-build:v0.33.0", f"{ROCM}:v0.22.1", f"{ROCM}:v0.22.1"),
+    ],
+)
+def test_a_pin_comes_from_the_mirror_of_the_default_image(default, pin, expected):
+    assert choice(pinned(pin), stable=default).image == expected

@@ -16,6 +16,7 @@ from instinct_serve.recipes.references import (
     NIGHTLY,
     is_image_reference,
     is_stable_release,
+    on_mirror,
     split_reference,
     users_reference,
 )
@@ -57,6 +58,7 @@ def choose_image(
 ) -> ImageChoice:
     needs = _needs(selection, hardware)
     pin, reasons, warnings = _pin(selection, hardware)
+    pin, nightly = pin and on_mirror(pin, catalog.docker_image), on_mirror(NIGHTLY, catalog.docker_image)
     if asked is not None:
         image = users_reference(asked)
         reasons, warnings = [f"Your --image replaces the pinned {pin}."] if pin and pin != image else [], []
@@ -69,7 +71,7 @@ def choose_image(
         and (needs.nightly or _too_old(catalog.docker_image, needs))
         and not needs.met_by(catalog.docker_image)
     ):
-        image = NIGHTLY
+        image = nightly
     else:
         image = catalog.docker_image
         if (pin or needs.nightly) and not needs.met_by(image):
@@ -82,7 +84,7 @@ def choose_image(
     if needs.minimum and _too_old(image, needs):
         warnings.append(f"{image} is older than vLLM {format_version(needs.minimum)}, which this model needs.")
     if asked is None and split_reference(image)[1].startswith("nightly-"):
-        warnings.append(f"Old nightly tags get deleted; if the pull fails, use --image {NIGHTLY}.")
+        warnings.append(f"Old nightly tags get deleted; if the pull fails, use --image {nightly}.")
     changes = (Change("image", " ".join(reasons)),) if reasons else ()
     return ImageChoice(image, image_version(image), changes, tuple(warnings))
 

@@ -38,3 +38,15 @@ def split_reference(reference: str) -> tuple[str, str]:
 def is_stable_release(reference: str) -> bool:
     repository, tag = split_reference(reference)
     return repository == REPOSITORY and STABLE_TAG.fullmatch(tag) is not None
+
+
+def on_mirror(reference: str, default: str) -> str:
+    """`reference` as the registry of the `default` image names it, where that is a mirror of Docker Hub."""
+    mirror, repository = split_reference(default)[0], split_reference(reference)[0]
+    registry, _, path = mirror.partition("/")
+    if not (path and re.search(r"[.:]|^localhost$", registry)):
+        return reference
+    reference = reference.removeprefix("docker.io/")
+    if mirror.endswith(f"/{REPOSITORY}"):
+        return mirror.removesuffix(REPOSITORY) + reference
+    return mirror + reference.removeprefix(REPOSITORY) if repository == REPOSITORY else reference

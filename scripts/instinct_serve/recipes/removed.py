@@ -49,14 +49,15 @@ def image_that_has(
     if removal is None or (removal.last and image.version and image.version[:2] <= removal.last[:2]):
         return image
     message = f"{model_id} needs {removal.what}, which {image.image} lacks: {removal.why}."
-    if split_reference(image.image)[0] != REPOSITORY:
+    repository = split_reference(image.image)[0]
+    if not f"/{repository}".endswith(f"/{REPOSITORY}"):
         # Another build may carry a plugin, and its tag need not tell its release.
         warning = f"{model_id} needs {removal.what}, which {image.image} may lack: {removal.why}."
         return replace(image, warnings=(*image.warnings, warning))
     first_image = parse_version(bundled("removed")["first_official_image"])
     older = None
     if removal.last and first_image and removal.last >= first_image:
-        older = f"{REPOSITORY}:v{format_version(removal.last)}"
+        older = f"{repository}:v{format_version(removal.last)}"
     if older and not is_users:
         why = f"{older} is the last release with {removal.what}, so it lacks later fixes; --image overrides it."
         return ImageChoice(older, removal.last, (Change("image", why),))
