@@ -256,6 +256,11 @@ class Client:
         from instinct_serve.planning.resume import resume
 
         facts = gather_for(plan, targets or self.targets, self._connections)
+        if replacing and not plan.placement.replaces:
+            from instinct_serve.serving.changes import saved_as_change
+
+            if change := saved_as_change(plan, facts, saved_at, self._connections):
+                return self._checked(change, facts)
         return self._checked(resume(plan, facts, saved_at, replacing), facts)
 
     def _checked(self, plan: Plan, facts: Facts) -> Plan:

@@ -103,3 +103,25 @@ def test_it_does_not_take_another_endpoints_port(shelf):
     other = launched(running, name="other", max_model_len=4096)
     with pytest.raises(Refusal, match="Your other holds"):
         updated(running, other, port=other.placement.port)
+
+
+def test_a_new_name_and_port_together_still_replace_it(shelf):
+    running = launched(name="chat")
+    plan = answered(lambda facts: decide_update(running, checked(Request(name="talk", port=9000)), (), facts), running)
+    assert (plan.name, plan.placement.replaces, plan.nodes[0].gpus) == ("talk", ("chat",), running.nodes[0].gpus)
+    with pytest.raises(Refusal, match="Your other holds"):
+        updated(running, launched(running, name="other", max_model_len=4096), name="other")
+
+
+def test_force_that_the_launch_did_not_need_is_not_carried_into_a_change(shelf):
+    with pytest.raises(Refusal) as raised:
+        updated(launched(tp=1, force=True, max_model_len=4096), vllm_args=["--gpu-memory-utilization", "0.6"])
+    assert raised.value.code == "does_not_fit"
+
+
+def test_a_launch_from_before_the_backend_rule_is_still_the_same_launch(shelf):
+    shelf.checkpoint(20, head_dim=256)
+    today = launched()
+    kept = tuple(one for one in today.spec.arguments if one.key != "--attention-backend")
+    assert kept != today.spec.arguments
+    assert launched(today.with_spec(arguments=kept).with_explanation(request="")).placement.already_running

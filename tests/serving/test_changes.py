@@ -278,3 +278,28 @@ def test_podman_rolls_back_too_and_says_that_it_cannot_restart(make_host):
     assert update(user, "--", "--die", code=1)["rolled_back"] is True
     assert answer_of(user.host, 8123, first["api_key"]) == MODEL
     assert (update(user, "--max-model-len", "4096")["api_key"], containers(user.host)) == (first["api_key"], ["chat"])
+
+
+def test_a_saved_plan_that_replaces_keeps_the_port_and_the_key(chat, tmp_path):
+    saved, other = tmp_path / "plan.json", ("--name", "other", "--image", scripted.IMAGE)
+    chat.run("plan", OTHER, *other, "--out", saved)
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"name": "chat", "command": ""}))
+    result = chat.run("up", "--plan", saved, "--replace", "--yes")
+    assert (result["api_key"], answer_of(chat.host, 8123, chat.key)) == (chat.key, OTHER)
+
+
+def test_whoever_waits_for_the_old_launch_during_a_change_leaves_it_parked(chat):
+    with Client() as client:
+        old = client.get("chat")
+        update(chat, "--timeout", "0", "--", "--hold", "--die", code=75)
+        wait_until(lambda: any(chat.host.home().glob(".cache/instinct-serve/jobs/*/started")), "the new container")
+        assert old.wait(1).state == "starting"
+    await_hold(chat.host, "chat")
+    chat.host.run(["docker", "exec", "chat", "touch", GATE])
+    assert chat.run("wait", "chat", code=1)["rolled_back"] and is_as_it_was(chat)
+
+
+def test_junk_that_the_job_found_with_nobody_waiting_fails_the_check(me):
+    me.up("--timeout", "0", "--", "--junk", rules=RULES, code=75)
+    wait_until(lambda: any(me.host.home().glob(".cache/instinct-serve/jobs/*/failed.answer")), "the job's verdict")
+    assert me.run("status", "--check", code=1)["endpoints"][0]["health"] != "ok"

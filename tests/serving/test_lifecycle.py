@@ -254,7 +254,8 @@ def test_another_cache_is_another_launch(me):
     assert me.up("--hf-cache", me.host.hub_cache())["reused"] is True
     second = me.up("--hf-cache", other)
     assert str(other) in [mount["Source"] for mount in inspected(me.host, second["name"])["Mounts"]]
-    assert me.up("--hf-cache", other) | {"changes": second["changes"]} == second | {"reused": True}
+    again = me.up("--hf-cache", other) | {"changes": second["changes"], "metrics": None}
+    assert again == second | {"reused": True}
     assert "reused" not in me.up("--no-compile-cache")
 
 

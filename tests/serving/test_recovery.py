@@ -261,16 +261,20 @@ def test_a_retry_waits_for_the_dead_trys_memory_and_keeps_its_secrets(me):
     assert {name: variables(me.host)[name] for name in secrets} == secrets
 
 
-def test_a_retry_does_not_replace_a_second_time(me):
+def test_a_replaced_server_keeps_its_name_until_a_retry_has_succeeded(me):
+    def ask_for_its_name():
+        assert me.up("--name", "old", "--port", "8005", code=1)["error"]["code"] == "name_in_use"
+
     me.up("--name", "old")
-    flags = ["--name", "new", "--port", "8000", "--replace"]
-    fail_in_capture(me, *flags, name="new", meanwhile=lambda: me.up("--name", "old", "--port", "8005"))
+    fail_in_capture(me, "--name", "new", "--port", "8000", "--replace", name="new", meanwhile=ask_for_its_name)
     me.run("wait", "new")
-    assert containers(me.host) == ["new", "old"]
+    assert containers(me.host) == ["new"]
 
 
 def test_a_first_request_during_which_the_log_moves_is_no_stall(remote, monkeypatch):
-    remote.up("--timeout", "0", rules=[held_at("loading"), held_at("request", "/tmp/answer")], code=75)
+    # With no restart policy to set, the job asks no question of its own.
+    rules = [held_at("loading"), held_at("request", "/tmp/answer")]
+    remote.up("--timeout", "0", "--restart", "no", rules=rules, code=75)
     await_hold(remote.host)
     remote.run("wait", NAME, "--timeout", "0", code=75)
     release(remote.host)

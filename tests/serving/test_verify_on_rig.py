@@ -2,11 +2,13 @@
 
 import json
 import shutil
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
 from instinct_serve import Client
+from instinct_serve.formats import records
+from instinct_serve.planning.plan import KnownFault
 from serving.support import NAME, await_hold, containers, held_at, inspected, record_files
 
 JUNK = "!" * 48
@@ -27,7 +29,10 @@ def test_junk_that_up_does_not_see_fails_verify_which_changes_nothing(remote, ru
     def state():
         (path,) = (path for path in record_files() if path.name == "launch.json")
         # Any look moves the clock of the last sign of life.
-        return inspected(remote.host)["State"], json.loads(path.read_text()) | {"activity": "", "active_at": 0}
+        return inspected(remote.host)["State"]["StartedAt"], json.loads(path.read_text()) | {
+            "activity": "",
+            "active_at": 0,
+        }
 
     before = state()
     remote.run("verify", NAME, "--quick")
@@ -50,18 +55,12 @@ def test_an_endpoint_that_is_still_loading_is_not_verified(me):
     assert (result["error"]["code"], " wait " in result["next"]) == ("not_ready", True)
 
 
-@pytest.fixture
-def known_fault(monkeypatch):
-    monkeypatch.setattr(
-        "instinct_serve.planning.plan.Explanation.known_faults",
-        property(lambda _: (SimpleNamespace(symptom="wrong_at_long_context"),), lambda *_: None),
-        raising=False,
-    )
-
-
-def test_a_known_fault_is_checked_for_once_and_a_retry_cures_it(remote, known_fault):
+def test_a_known_fault_is_checked_for_once_and_a_retry_cures_it(remote):
     rules = [{"recalls": True}, {"unless": "VLLM_ROCM_USE_AITER=0", "long_answer": JUNK}]
     remote.up("--timeout", "0", rules=[{"unless": "VLLM_ROCM_USE_AITER=0", "sleep": 3}, *rules], code=75)
+    (launch,) = records.named()
+    fault = KnownFault("long", "wrong_at_long_context", "It garbles.", "None is known.", "https://example.com")
+    records.save(replace(launch, plan=launch.plan.with_explanation(known_faults=(fault,))), launch)
     with Client() as client:
         first = client.get(NAME).wait(120).launch
         assert (first.state, first.plan.spec.env["VLLM_ROCM_USE_AITER"]) == ("ready", "0")

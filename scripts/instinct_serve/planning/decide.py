@@ -24,9 +24,9 @@ from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.fixes import LENGTH, subject_of
 from instinct_serve.planning.layout_fit import Candidate, LayoutFit, traits_of
 from instinct_serve.planning.placement import already_running, identities, place, to_replace
-from instinct_serve.planning.plan import Plan
+from instinct_serve.planning.plan import Plan, ServerSpec
 from instinct_serve.planning.pool import Pool, pool_of
-from instinct_serve.planning.request import Request, default_name
+from instinct_serve.planning.request import USER, Request, default_name
 from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.planning.search import climb
 from instinct_serve.planning.widening import as_loaded
@@ -37,6 +37,7 @@ from instinct_serve.recipes.images import choose_image
 from instinct_serve.recipes.removed import image_that_has, removal_of
 from instinct_serve.recipes.selection import Selection, alternatives, select, suggest
 
+_NEWER_RULES = ("speed: attention", "speed, known fault", "known fault")
 _GROUP_STAYS_DOWN = "A group does not come back after a crash or a reboot, since its ranks must start together."
 
 
@@ -78,7 +79,25 @@ def _running(request: Request, facts: Facts, name: str) -> Plan | None:
                     continue
                 if running := already_running(draft, facts.hosts):
                     return running
+                earlier = _before_newer_rules(draft, facts.launched.get(held.identity))
+                if not held.request and (running := already_running(earlier, facts.hosts)):
+                    return running.noting("It lacks settings that a new launch gets. `up --replace` would add them.")
     return None
+
+
+def _before_newer_rules(draft: Plan, recorded: Plan | None) -> Plan:
+    """A launch of the first release has no label for its request, and neither a chosen backend nor a fault's cure."""
+    spec, was = draft.spec, recorded.spec if recorded else ServerSpec("", "")
+    flags = {one.key for one in spec.arguments if one.origin.startswith(_NEWER_RULES)}
+    names = {name for name, origin in spec.env_origins.items() if origin.startswith(_NEWER_RULES)}
+    return draft.with_spec(
+        arguments=(
+            *(one for one in spec.arguments if one.key not in flags),
+            *(one for one in was.arguments if one.key in flags and one.origin != USER),
+        ),
+        env={name: value for name, value in spec.env.items() if name not in names}
+        | {name: value for name, value in was.env.items() if name in names and was.env_origins.get(name) != USER},
+    ).with_explanation(changes=tuple(one for one in draft.explanation.changes if one.what not in flags | names))
 
 
 def _as_asked(recorded: Plan, request: Request) -> Plan:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from instinct_serve.hosts.facts import Container, Gpu, Host
 
@@ -41,6 +41,7 @@ class Reservation:
     also_gpus: tuple[int, ...] = ()  # of a claim: what the launch that it replaces may need back
     also_ports: tuple[int, ...] = ()
     created_at: float = 0
+    parked: bool = False  # stopped by a change that is under way, which may bring it back
 
     @property
     def identity(self) -> str:
@@ -51,8 +52,12 @@ class Reservation:
 def reservations(host: Host) -> tuple[Reservation, ...]:
     """Claims come first: during a replacement the claim is the newer holder of the name."""
     claims = (_reservation(labels.get(f"{PREFIX}name", ""), labels, True) for labels in host.claims)
+    jobs = tuple(f".{labels.get(JOB)}" for labels in host.claims)
     containers = (
-        _reservation(REPLACED.sub("", container.name), container.labels, container.running, container)
+        replace(
+            _reservation(REPLACED.sub("", container.name), container.labels, container.running, container),
+            parked=container.name.endswith(jobs),
+        )
         for container in host.containers
         if OWNER in container.labels and PLAN in container.labels and not FAILED.search(container.name)
     )
@@ -106,7 +111,7 @@ class Occupancy:
 def occupancy(host: Host, leaving: Collection[str] = ()) -> Occupancy:
     """`leaving` names this user's own launches whose places count as free."""
     everyone = reservations(host)
-    going = [t for t in everyone if t.owner == host.user and (t.name in leaving or not t.live)]
+    going = [t for t in everyone if t.owner == host.user and (t.name in leaving or not (t.live or t.parked))]
     gone = {held.container_id for held in going}
     freed_gpus = {index for held in going if held.live for index in held.gpus}
     freed_ports = {port for held in going if held.live for port in ports_of(held)}

@@ -18,7 +18,7 @@ Value = TypeVar("Value")
 UNKNOWN = "running"  # the origin of a setting that was read from a container
 _LAYOUT = {"--tensor-parallel-size": "tp", "--pipeline-parallel-size": "pp", "--data-parallel-size": "dp"}
 _FIELDS = ("variant", "tp", "pp", "dp", "gpus", "image", "hf_cache", "goal", "expose", "restart", "no_compile_cache")
-_PLACE = ("port", "name", "interface", "allow_nightly", "offline", "force")
+_PLACE = ("port", "interface", "allow_nightly", "offline", "force")
 
 
 def request_of(plan: Plan) -> Request:
@@ -57,9 +57,13 @@ def decide_update(running: Plan, asked: Request, unset: Sequence[str], facts: Fa
     running = with_origins(running, facts)
     keys = [_unset_key(word, running) for word in unset]
     base = request_of(running)
+    if base.force and _or_none(replace(base, force=False, offline=asked.offline), facts):
+        base = replace(base, force=False)
     wanted = _merged(base, asked, keys)
     is_other_model = bool(asked.variant or (asked.model and asked.model.lower() != base.model.lower()))
-    plan = _decided(wanted, asked, is_other_model, facts)
+    plan = _renamed(_decided(wanted, asked, is_other_model, facts), asked.name or running.name, facts)
+    if base.force and not asked.force:
+        plan = plan.noting(f"{running.name} could not be planned without --force, so that holds for this change too.")
     if others := [name for name in plan.placement.replaces if name != running.name and not asked.replace]:
         message = f"Your {others[0]} holds that port, GPU or name."
         raise Refusal("name_in_use", message, fix="Choose another, or add --replace to end that one too.")
@@ -81,6 +85,15 @@ def again(plan: Plan, running: Plan, facts: Facts) -> Plan:
     plan = plan.with_placement(nodes=nodes, name=running.name, replaces=names, replaces_ids=identities(hosts, names))
     plan = plan.with_placement(pinned=plan.placement.pinned | {"name", "port"}).with_explanation(warnings=())
     return place(plan, facts.hosts)
+
+
+def _renamed(plan: Plan, name: str, facts: Facts) -> Plan:
+    """It was planned under the old name, which is what makes it take the old launch's place."""
+    if name == plan.name:
+        return plan
+    hosts = [one.host for one in facts.hosts]
+    names = (*plan.placement.replaces, *{*to_replace(hosts, name, None, None)} - {*plan.placement.replaces})
+    return place(plan.with_placement(name=name, replaces=names, replaces_ids=identities(hosts, names)), facts.hosts)
 
 
 def _merged(base: Request, asked: Request, unset: Sequence[str]) -> Request:

@@ -103,8 +103,10 @@ class Observation:
 
     @property
     def over(self) -> bool:
+        """A container that a change has parked may yet come back."""
         is_rolled_back = {"restoring", "restored"} & self.marks
-        return not self.engine_down and bool(is_rolled_back or not (self.preparing or self.running))
+        is_there = self.preparing or self.running or "parked" in self.marks
+        return not self.engine_down and bool(is_rolled_back or not is_there)
 
     @property
     def vanished(self) -> bool:

@@ -16,6 +16,7 @@ from instinct_serve.planning.placement import already_running
 from instinct_serve.planning.plan import API_KEY, Plan
 from instinct_serve.planning.request import Request, checked, default_name
 from instinct_serve.planning.reservations import own_reservations
+from instinct_serve.planning.resume import resume
 from instinct_serve.planning.update import again, decide_update, on_its_gpus, with_origins
 from instinct_serve.serving.beginning import running_of
 from instinct_serve.serving.endpoint import Endpoint
@@ -70,6 +71,19 @@ def plan_update(
         and before.with_placement(replaces=(), pinned=frozenset({"name"}))
     )
     return (same and already_running(same, gatherer.facts.hosts)) or plan, gatherer.facts
+
+
+def saved_as_change(plan: Plan, facts: Facts, saved_at: float | None, connections: Connections) -> Plan | None:
+    """`up --plan FILE --replace`, where a live launch has the plan's name."""
+    own = (held for held in own_reservations(facts.hosts[0].host) if held.live and held.name == plan.name)
+    held = min(own, key=lambda held: held.created_at, default=None)
+    if held is None:
+        return None
+    running = running_of(launch_of(held, facts.hosts), connections)
+    if not running.plan.spec.image:
+        return None
+    resumed = resume(_reached_like(plan, running.plan), facts, saved_at, replacing=True)
+    return as_change(resumed, running, Request())
 
 
 def plan_restart(endpoint: Endpoint, connections: Connections) -> Decided:

@@ -28,8 +28,9 @@ Leftover = tuple[HostFacts, Fetched]
 
 
 def pull(plan: Plan, facts: Facts, connections: Connections, end: float) -> dict[str, Any]:
-    """The job's name follows from what it fetches, so the same command finds it again."""
-    what = hashlib.sha256(repr([plan.spec.model, plan.spec.revision, plan.spec.image, plan.spec.hf_cache]).encode())
+    """The job's name follows from what it fetches and for whom, so the same command finds it again."""
+    spec, users = plan.spec, [(node.owner, node.state_folder) for node in plan.nodes]
+    what = hashlib.sha256(repr([spec.model, spec.revision, spec.image, spec.hf_cache, users]).encode())
     jobs = tuple(replace(job, id=f"instinct-{what.hexdigest()[:12]}", claimed=True) for job in new_jobs(plan, facts))
     launch, meter = Launch(plan, jobs=jobs), Meter()
     for rank, seen in enumerate(observe(launch, connections)):

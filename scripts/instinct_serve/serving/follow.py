@@ -105,9 +105,10 @@ class Follower:
         if any(rank.engine_down for rank in ranks):
             time.sleep(patience / 3)
         left = self._observed(launch, ranks, healthy, self._trouble(launch, head, healthy))
+        is_unproven = healthy and self._sample.outcome == "unknown"
         if e.Check() in left and self._sample.outcome in ("busy", "asleep"):
             left = [e.Conclude()]  # a question would only wait in the queue
-        elif e.Check() in left and self._asking:
+        elif (e.Check() in left and self._asking) or (is_unproven and (e.Check() in left or e.Conclude() in left)):
             left = self._check(launch, ranks, end)
         elif e.Check() in left:
             left = [] if self._sample.outcome in ("silent", "error") else [e.Conclude()]

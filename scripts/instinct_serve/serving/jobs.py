@@ -43,12 +43,14 @@ def next_plan(launch: Launch, facts: Facts, releasing: bool) -> Plan:
 def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -> Preparation:
     plan, place, one = launch.plan, launch.plan.placement, facts.hosts[rank]
     own = own_reservations(one.host)
-    leaving = [held for held in own if held.name in place.replaces or (held.name == plan.name and not held.live)]
+    ended = [held for held in own if held.name == plan.name and not (held.live or held.parked)]
+    leaving = [held for held in own if held.name in place.replaces or held in ended]
     live = [held for held in leaving if held.live and held.container_id]
     in_use = {index for held in live for index in held.gpus}
     # sysfs counts the memory of a whole card, which says nothing of one partition.
     whole = [gpu for gpu in one.host.gpus if gpu.index in plan.nodes[rank].gpus and gpu.partition in (None, "SPX")]
     is_shared = place.force and "gpus" in place.pinned
+    may_try_gpus = not (place.force or in_use & {*plan.nodes[rank].gpus})
     return Preparation(
         host=one.host,
         seen=seen,
@@ -62,7 +64,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
         has_barrier=plan.is_group,
         address="" if rank else inner_origin(plan).removeprefix("http://"),
         restart=restart_policy(plan),
-        preflight=() if place.force else ("config",) if in_use & {*plan.nodes[rank].gpus} else ("config", "kernel"),
+        preflight=() if place.force and not live else ("config", *["kernel"] * may_try_gpus),
         link=_link(launch, rank, facts) if plan.is_group and launch.previous else None,
         also_held={
             "also-gpus": ",".join(str(index) for held in live for index in held.gpus),

@@ -70,8 +70,9 @@ def _unfinished(launch: Launch, seen: e.Seen) -> tuple[e.Action, ...]:
 
 
 def has_served(launch: Launch, head: Observation) -> bool:
-    """A job gives the container its restart policy only once it has answered."""
-    return launch.state == "ready" or head.restart_policy != "no"
+    """Only once it has answered does a job give the container its restart policy, or end the trial of a change."""
+    is_committed = bool(launch.previous) and head.running and not (head.on_trial or head.over)
+    return launch.state == "ready" or head.restart_policy != "no" or is_committed
 
 
 def is_proven(launch: Launch, head: Observation) -> bool:

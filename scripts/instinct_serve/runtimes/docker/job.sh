@@ -21,10 +21,20 @@ finish() {
     if [ "$helpers" ]; then "$engine" rm -f $helpers; fi
     if [ "$swapping" ]; then roll_back; fi
     if [ "$notes_model" ]; then note_model; fi
-    if [ "$claims" ]; then "$engine" volume rm "$job"; fi
+    if [ "$claims" ]; then release_claim; fi
     cd "$folder" && rm -f pulling downloading asking waiting draining restoring
     if [ "$is_done" ]; then rm -rf "$folder"; fi
 } >/dev/null 2>&1
+
+# A claim that outlived its job would hold the GPUs, so an engine that is restarting is waited for.
+release_claim() {
+    tries=300
+    until "$engine" volume rm "$job" || { left=$("$engine" volume ls -q --filter "name=$job") && [ -z "$left" ]; }; do
+        [ "$tries" -gt 0 ] || return
+        tries=$((tries - 1))
+        sleep 1
+    done
+}
 
 # It goes on for as long as the engine is down or the disk is full.
 roll_back() {
@@ -219,6 +229,7 @@ make_way() {
     for old in $leaving; do
         case $(field "${old%%=*}" .State.Status 2>/dev/null) in
         running | paused | restarting) serving="$serving ${old%%=*}" && draining="$draining $old" ;;
+        '') unread=$("$engine" ps -aq --filter "id=${old%%=*}") && [ -z "$unread" ] || fail run ;;
         *) "$engine" rm -f "${old%%=*}" >/dev/null 2>&1 ;;
         esac
     done
@@ -264,6 +275,7 @@ await_verdict() {
     [ -z "$swapping" ] || [ -z "$address" ] || { await_stall && kill -USR2 $$; } &
     until [ "$verdict" ]; do interruptibly sleep 1; done
     trap '' USR1 USR2
+    [ ! -e "$folder/failed.answer" ] || is_done=
     [ "$verdict" = accept ] || exit 1
     trap '' TERM
     if [ "$links" ] && [ "$address" ]; then "$engine" kill -s USR1 "$job-link" && "$engine" wait "$job-link"; fi

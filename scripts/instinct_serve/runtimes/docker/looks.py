@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from instinct_serve.diagnosis.logtext import clean_lines
 from instinct_serve.planning.plan import Node
-from instinct_serve.planning.reservations import FAILED
+from instinct_serve.planning.reservations import FAILED, REPLACED
 from instinct_serve.runtimes.docker.inventory import seconds_of
 from instinct_serve.runtimes.seam import Observation
 from instinct_serve.user_text import secret_values, without_values
@@ -29,6 +29,7 @@ def observation_of(sections: Mapping[str, str], node: Node) -> Observation:
         key: without_values(body, secrets * (key in ("log", "download", "run"))) for key, body in sections.items()
     }
     marks = frozenset(text("job").split()) | ({"restored"} if FAILED.search(name) else set())
+    marks |= {"parked"} if REPLACED.search(name) and status not in ("dead", "removing") else set()
     # A job of format 1 writes its step into a file.
     steps = [mark.removeprefix("failed.") for mark in sorted(marks) if mark.startswith("failed.")] or [text("failed")]
     outputs = {name: clean_lines(text(name)) for name in ("pull", "download", "preflight", "run")}

@@ -7,7 +7,10 @@
 STOP_SECONDS=30
 
 of_job() { "$engine" ps -aq --filter "label=instinct-serve.job=$job" --filter label=instinct-serve.plan; }
-parked() { "$engine" ps -a --format '{{.Names}}' --filter "name=replaced.*$job"; }
+parked() {
+    listed=$("$engine" ps -a --format '{{.State}} {{.Names}}' --filter "name=replaced.*$job") &&
+        printf '%s\n' "$listed" | sed '/^dead /d; /^removing /d; s/.* //'
+}
 field() { "$engine" inspect -f "{{$2}}" "$1"; }
 name_of() { field "$1" .Name | sed 's,^/,,; s/\.replaced\.[a-z-]*\.instinct-[0-9a-f]*$//'; }
 
@@ -44,7 +47,8 @@ commit() {
     olds=$(parked) && new=$(of_job) && [ "$new" ] || return
     case $("$engine" inspect -f '{{.State.Running}}{{.Name}}' "$new") in true*".failed.$job" | false*) return 1 ;; esac
     [ "$1" = no ] || "$engine" update --restart "$1" "$new" 2>/dev/null
-    [ -z "$olds" ] || "$engine" rm -f $olds
+    # A removal that fails half-way leaves nothing to go back to.
+    [ -z "$olds" ] || "$engine" rm -f $olds || { olds=$(parked) && [ -z "$olds" ]; }
 }
 
 await_memory() { :; }

@@ -17,8 +17,8 @@ elif [ -n "$job" ]; then
         sleep 0.1
     done
     kill -9 $(processes)
-    "$engine" volume rm "$job"
 fi >/dev/null 2>&1
+[ -z "$job" ] || "$engine" volume rm "$job" >/dev/null 2>&1
 [ -z "$job" ] || restore >/dev/null || exit 1
 
 if [ -n "$container" ]; then filter=id=$container; else filter=label=instinct-serve.job=$job; fi
