@@ -16,6 +16,7 @@ from instinct_serve.models.parallel import split_problem
 from instinct_serve.models.sources import load_checkpoint
 from instinct_serve.planning.fit import FitCheck, check_fit
 from instinct_serve.planning.request import USER, Request
+from instinct_serve.planning.widening import as_loaded
 from instinct_serve.runtimes import inspect_host
 from instinct_serve.versions import Version, format_version, image_version, parse_version
 
@@ -30,6 +31,7 @@ class Estimate:
     settings: EngineSettings
     demand: Demand
     check: FitCheck  # with no fit where there is no GPU
+    warnings: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         checkpoint, settings, demand, fit = self.checkpoint, self.settings, self.demand, self.check.fit
@@ -49,7 +51,7 @@ class Estimate:
             "gpu_memory_utilization": utilization(settings),
             "vllm_version": format_version(settings.vllm_version) if settings.vllm_version else None,
             "fit": fit.to_json() | ({"verdict": "no"} if refused else {}) if fit else None,
-            "warnings": [*refused, *(fit.warnings if fit else (*demand.warnings, no_gpu))],
+            "warnings": [*refused, *self.warnings, *(fit.warnings if fit else (*demand.warnings, no_gpu))],
         }
 
 
@@ -80,9 +82,12 @@ def estimate(
     checkpoint = load_checkpoint(
         model, revision=request.revision, offline=request.offline, shell=shell, hub_cache=request.hf_cache
     )
+    widened: tuple[str, ...] = ()
+    if hardware:
+        checkpoint, widened = as_loaded(checkpoint, hardware, settings.vllm_version, request.variables)
     demand = demand_of(checkpoint, settings, *([hardware.vram_gb] if hardware else []))
     check = check_fit(checkpoint, hardware, settings, bool(settings.max_model_len)) if hardware else FitCheck()
-    return Estimate(checkpoint, arguments, settings, demand, check)
+    return Estimate(checkpoint, arguments, settings, demand, check, widened)
 
 
 def _version(text: str | None) -> Version | None:

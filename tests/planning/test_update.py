@@ -1,5 +1,6 @@
 """`update` changes what is named and keeps the rest. Facts in, a plan out."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from instinct_serve.arguments import parse_arguments
 from instinct_serve.changes import Remedy
 from instinct_serve.errors import Refusal
+from instinct_serve.formats.saved_plans import read_plan
 from instinct_serve.hosts.facts import Container
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.sources import from_hub
@@ -125,3 +127,10 @@ def test_a_launch_from_before_the_backend_rule_is_still_the_same_launch(shelf):
     kept = tuple(one for one in today.spec.arguments if one.key != "--attention-backend")
     assert kept != today.spec.arguments
     assert launched(today.with_spec(arguments=kept).with_explanation(request="")).placement.already_running
+
+
+def test_a_saved_plan_remembers_which_settings_are_only_for_speed(shelf, tmp_path):
+    shelf.checkpoint(20, head_dim=256)
+    (tmp_path / "plan.json").write_text(json.dumps(launched().to_dict()))
+    arguments = read_plan(tmp_path / "plan.json").spec.arguments
+    assert [one.key for one in arguments if one.origin.startswith("speed")] == ["--attention-backend"]

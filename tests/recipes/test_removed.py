@@ -2,7 +2,11 @@
 
 import pytest
 
+from instinct_serve import Client, Request
+from instinct_serve.formats.saved_plans import read_plan
 from instinct_serve.hardware import GIB
+from instinct_serve.models.sources import load_checkpoint
+from instinct_serve.planning.fit import fitted_again
 from models.model_configs import model_files, write_folder
 from planning.ladder_support import plan, why
 from recipes.support import ROCM, STABLE
@@ -49,3 +53,13 @@ def test_mxfp8_is_sized_as_bf16_where_vllm_widens_it(planned):
     kept = ("--env", "VLLM_MXFP8_EMULATION_DEQUANT_AT_LOAD=0")
     results = planned(**model), planned(*kept, **model), planned(gpu="mi355x", **model)
     assert [(one["weight_memory_gb"], one["tensor_parallel_size"]) for one in results] == [(194, 2), (100, 1), (100, 1)]
+
+
+def test_the_estimate_and_a_saved_plan_count_the_widened_weights_too(planned, tmp_path):
+    saved = tmp_path / "plan.json"
+    model = {"weights": {"model.safetensors": 100 * GIB}, "quantization_config": {"quant_method": "mxfp8"}}
+    folder = planned("--out", saved, **model)["model_id"]
+    with Client() as client:
+        found = client.estimate(Request(folder, gpu="mi300x", image=STABLE)).to_dict()
+    again, _ = fitted_again(read_plan(saved), load_checkpoint(folder), may_cap=False)
+    assert (found["weight_memory_gb"], found["fit"]["verdict"], again.explanation.weight_memory_gb) == (194, "no", 194)

@@ -31,6 +31,7 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
     for rank in range(1, len(nodes) if every_command else min(len(nodes), 2)):
         nodes[rank]["command"] = line_to_paste(container_of(plan, rank), plan.nodes[rank])
     users = [a.key for a in spec.arguments if a.origin == USER] + [n for n, o in spec.env_origins.items() if o == USER]
+    origins = {one.key: one.origin for one in spec.arguments} | dict(spec.env_origins)
     when_set = {
         "recipe": about.recipe,
         "host": _target_to_json(head.target),
@@ -55,6 +56,7 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "disable": list(about.disable),
         "request": about.request and f"{about.request}:{plan.digest}",
         "chosen_by_user": [*sorted(place.pinned), *users],
+        "only_for_speed": [key for key, origin in origins.items() if origin.startswith("speed")],
         "bytes_read_per_token": about.bytes_read_per_token,
     }
     return {

@@ -88,6 +88,7 @@ class _Plan(_Node):
     disable: tuple[str, ...] = ()
     request: str = ""  # the request's digest, and that of the plan which it gave
     chosen_by_user: tuple[str, ...] = ()
+    only_for_speed: tuple[str, ...] = ()
     command_checksum: str = ""
     variant: str | None = None
     recipe: str | None = None
@@ -197,7 +198,7 @@ def _arguments(saved: _Plan) -> Arguments:
 def _origin(saved: _Plan, key: str, *words: str) -> str:
     """`command` shows the plan as it was made, so whatever it lacks was edited in, and is the user's own."""
     is_ours = key not in saved.chosen_by_user and f" {shlex.join(words)} " in f"{saved.command} "
-    return "saved plan" if is_ours else request.USER
+    return f"{'speed: ' * (key in saved.only_for_speed)}saved plan" if is_ours else request.USER
 
 
 def _node(saved: _Node) -> Node:

@@ -13,6 +13,7 @@ from instinct_serve.planning.fixes import LENGTH
 from instinct_serve.planning.known_faults import judged
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.request import USER
+from instinct_serve.planning.widening import as_loaded
 from instinct_serve.versions import image_version
 
 
@@ -62,6 +63,7 @@ def fitted_again(plan: Plan, checkpoint: Checkpoint | None, may_cap: bool) -> tu
         unchecked = plan.explanation.fit and f"The fit is not checked again: {spec.model} cannot be read now."
         length = engine.max_model_len or plan.explanation.max_model_len
         return plan.with_explanation(fit=None, max_model_len=length).noting(unchecked or None), FitCheck()
+    checkpoint, _ = as_loaded(checkpoint, plan.placement.hardware, image_version(spec.image), spec.env)
     is_fixed = length_is_users(spec.arguments) or not (may_cap or engine.auto_length)
     check = check_fit(checkpoint, plan.placement.hardware, engine, is_fixed)
     assert check.fit

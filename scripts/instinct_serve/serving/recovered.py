@@ -26,8 +26,6 @@ def recovered(labelled: Plan, container: Described) -> Plan:
         raise Refusal("usage", message, fix="Use `up MODEL --replace` with all of its settings.")
     parsed = without(parse_arguments(container.command[2:], UNKNOWN), *_OF_THE_RANK)
     env = {name: value for name, value in container.env.items() if name not in _NOT_THE_PLANS}
-    if path := env.pop("PYTHONPATH", "").removeprefix(GUARD_FOLDER).lstrip(":"):
-        env["PYTHONPATH"] = path
     cache, policy = container.mounts.get(INNER_HUB_CACHE), container.restart_policy
     plan = labelled.with_spec(
         model=container.command[1],
@@ -39,6 +37,8 @@ def recovered(labelled: Plan, container: Described) -> Plan:
     )
     # What every container gets is no setting of the plan.
     env = {name: value for name, value in env.items() if container_of(plan, 0).env.get(name) != value}
+    if path := env.pop("PYTHONPATH", "").removeprefix(GUARD_FOLDER).lstrip(":"):
+        env["PYTHONPATH"] = path
     stated = container.labels.get(f"{PREFIX}secrets")
     secrets = [
         name for name in env if name in (stated or "").split() or SECRET_NAME.search(name) or fault_in(env[name])
