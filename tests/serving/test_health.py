@@ -6,8 +6,10 @@ import signal
 
 import pytest
 
+from instinct_serve import Client
 from instinct_serve.diagnosis.load import advice, load
 from instinct_serve.inside.keeper import after_check
+from instinct_serve.serving import health
 from rig import cli, scripted
 from rig.host import wait_until
 from serving.support import (
@@ -218,3 +220,12 @@ def test_advice_comes_only_when_the_figures_call_for_it(figures, said):
     found = load(before, {"generation_tokens_total": 301}, seconds=2, own=1)
     assert found["output_tokens_per_s"] == 100
     assert said in advice(found) if said else advice(found) is None
+
+
+def test_with_no_forward_pass_to_go_by_status_asks_the_model_itself(remote, monkeypatch):
+    remote.up()
+    monkeypatch.setattr(health, "sample", lambda server: health.Sample())
+    before = remote.host.docker("logs", NAME).count("POST")
+    with Client() as client:
+        assert client.get(NAME).status().health == "ok"
+    assert remote.host.docker("logs", NAME).count("POST") > before

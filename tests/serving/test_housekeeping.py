@@ -26,6 +26,14 @@ def test_pull_fetches_with_every_gpu_busy_and_holds_none(cold, hub):  # noqa: F8
     assert cold.up("--offline", image=cold.image)["state"] == "ready"
 
 
+def test_two_users_pulls_of_one_model_are_two_jobs(cold, hub):  # noqa: F811
+    hub.rate, jobs = SLOW, set()
+    for user in (cold, User(cold.host, login="member", env=cold.env)):
+        user.run("pull", MODEL, "--image", scripted.IMAGE, "--timeout", "1", code=75)
+        jobs |= {path.name for path in user.host.home(user.login).glob(".cache/instinct-serve/jobs/*")}
+    assert len(jobs) == 2
+
+
 def test_a_pull_that_fails_says_why(cold):  # noqa: F811
     failed = cold.run("pull", MODEL, "--image", cold.image.replace("v0.33.0", "v0.99.0"), code=1)
     assert (failed["error"]["code"], leftovers(cold.host)) == ("wrong_image", [])

@@ -82,6 +82,12 @@ def test_an_endpoint_that_has_answered_is_not_removed_while_it_runs():
     assert (after, kinds(actions)) == (launch, [e.Conclude])
 
 
+def test_a_change_that_its_job_committed_is_not_removed_for_a_later_failed_check():
+    change = launch_of(previous=launch_of())
+    assert kinds(inspected(change, RUNNING, stalled=True)[1]) == [e.Conclude]
+    assert e.Remove() in inspected(change, replace(RUNNING, marks=frozenset({"started"})), stalled=True)[1]
+
+
 def test_a_group_starts_together():
     assert observed(launch_of(2), AT_THE_BARRIER, PREPARING)[1] == ()
     assert observed(launch_of(2), AT_THE_BARRIER, AT_THE_BARRIER, waiting=False)[1] == (e.OpenBarrier((0, 1)),)
