@@ -9,7 +9,7 @@ import pytest
 from instinct_serve import Client
 from instinct_serve.formats import records
 from instinct_serve.planning.plan import KnownFault
-from serving.support import NAME, await_hold, containers, held_at, inspected, record_files
+from serving.support import NAME, await_hold, containers, held_at, inspected, record_files, release, settle
 
 JUNK = "!" * 48
 
@@ -55,12 +55,20 @@ def test_an_endpoint_that_is_still_loading_is_not_verified(me):
     assert (result["error"]["code"], " wait " in result["next"]) == ("not_ready", True)
 
 
-def test_a_known_fault_is_checked_for_once_and_a_retry_cures_it(remote):
-    rules = [{"recalls": True}, {"unless": "VLLM_ROCM_USE_AITER=0", "long_answer": JUNK}]
-    remote.up("--timeout", "0", rules=[{"unless": "VLLM_ROCM_USE_AITER=0", "sleep": 3}, *rules], code=75)
+def expect_wrong_long_answers():
     (launch,) = records.named()
     fault = KnownFault("long", "wrong_at_long_context", "It garbles.", "None is known.", "https://example.com")
     records.save(replace(launch, plan=launch.plan.with_explanation(known_faults=(fault,))), launch)
+
+
+def test_a_known_fault_is_checked_for_once_and_a_retry_cures_it(remote, monkeypatch):
+    # No rule knows this fault, so a retry's plan would lose it.
+    monkeypatch.setattr("instinct_serve.planning.fit.judged", lambda plan, _: plan)
+    rules = [{"recalls": True}, {"unless": "VLLM_ROCM_USE_AITER=0", "long_answer": JUNK}]
+    # With no restart policy to set, the job gives no verdict of its own, however late the wait begins.
+    slow = {"unless": "VLLM_ROCM_USE_AITER=0", "sleep": 3}
+    remote.up("--timeout", "0", "--restart", "no", rules=[slow, *rules], code=75)
+    expect_wrong_long_answers()
     with Client() as client:
         first = client.get(NAME).wait(120).launch
         assert (first.state, first.plan.spec.env["VLLM_ROCM_USE_AITER"]) == ("ready", "0")
@@ -72,4 +80,14 @@ def test_a_known_fault_is_checked_for_once_and_a_retry_cures_it(remote):
         before = requests()
         assert client.get(NAME).wait(120).launch.checks == first.checks
         assert requests() - before <= 4
+    assert containers(remote.host) == [NAME]
+
+
+def test_a_known_fault_is_checked_for_even_after_the_job_alone_accepted_the_server(remote):
+    remote.up("--timeout", "0", rules=[held_at("loading"), {"recalls": True}, {"long_answer": JUNK}], code=75)
+    await_hold(remote.host)
+    expect_wrong_long_answers()
+    release(remote.host)
+    settle(remote.host)
+    assert remote.run("wait", NAME, code=1)["error"]["code"] == "garbled_output"
     assert containers(remote.host) == [NAME]

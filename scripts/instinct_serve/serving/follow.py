@@ -165,7 +165,7 @@ class Follower:
             ranks = observe(launch, self._connections, lease=min(seconds, _LONGEST_LEASE_SECONDS) + _LEASE_SECONDS)
         # A launch is checked in depth once, by one who waits for it.
         earlier, faults = self._driver.launch.checks, launch.plan.explanation.known_faults
-        is_first = self._waiting and self._driver.launch.state == "starting" and not has_served(launch, self._head)
+        is_first = self._waiting and self._driver.launch.state == "starting"
         deep = deep_checks_for(fault.symptom for fault in faults if is_first)
         try:
             outcome = check(self._server(self._head), min(asking.stall_seconds, seconds), deep, seconds, earlier)
