@@ -79,7 +79,7 @@ def test_a_known_fault_is_checked_for_once_and_a_retry_cures_it(remote, monkeypa
 
         before = requests()
         assert client.get(NAME).wait(120).launch.checks == first.checks
-        assert requests() - before <= 4
+        assert requests() - before <= 5  # the quick checks and the forward pass
     assert containers(remote.host) == [NAME]
 
 
