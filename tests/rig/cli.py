@@ -45,7 +45,7 @@ def start_script(name: str, *args: object, env: Changes = None, cwd: Path | None
     return subprocess.Popen(script_argv(name, *args), env=changed(os.environ, env), cwd=cwd, **PIPES)
 
 
-def finish(process: subprocess.Popen, stdin: str = "", timeout: float = 900) -> Reply:
+def finish(process: subprocess.Popen, stdin: str = "", timeout: float = 300) -> Reply:
     try:
         stdout, stderr = process.communicate(stdin, timeout)
     except subprocess.TimeoutExpired as expired:
