@@ -26,6 +26,8 @@ Its actions, in the order in which they happen:
     "recalls"        True: a prompt that names a secret word gets that word back, and its tokens are counted.
     "long_answer"    The text in place of any other, for a prompt of over 10,000 characters.
     "crowd_answer"   The same for a request that overlaps another. Give the requests time to, with "sleep".
+    "adapter_answer" The same for a request that names an adapter.
+    "pooling"        "nan", "reversed" or "flat": embeddings and scores go wrong in that way.
 
     [{"unless": "--enforce-eager", "at": "capturing", "print": "torch.OutOfMemoryError: HIP out of memory.", "exit": 1},
      {"unless": "VLLM_ROCM_USE_AITER=0", "answer": "!!!!!!!!!!!!!!!!"}]
@@ -34,7 +36,9 @@ Once it is ready it has a child, the engine. While that is stopped by SIGSTOP, c
 answers; when it dies, so does the server. While /tmp/busy exists, completions wait and the counters of /metrics move.
 
 It honours --host, --port, --served-model-name, --max-model-len, --headless, --api-key and VLLM_API_KEY (which leave
-/invocations open, as vLLM's do), and --middleware (ASGI classes only).
+/invocations open, as vLLM's do), and --middleware (ASGI classes only). It exits if the container cannot read a
+--chat-template file or an adapter's folder, and serves --lora-modules by name. With --runner pooling it has
+/v1/embeddings and /v1/rerank, which go by the words that texts share, and no completions.
 """
 
 import asyncio
@@ -48,6 +52,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 VERSION = "0.33.0"
@@ -72,6 +77,7 @@ PHASES = {
     ],
 }
 COMPLETIONS = ("/v1/chat/completions", "/v1/completions", "/invocations")
+POOLING = ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank")
 
 
 def read_flags(words):
@@ -90,7 +96,8 @@ def listed(value):
 
 
 class Load:
-    def __init__(self):
+    def __init__(self, generates):
+        self.generates = generates
         self.engine = subprocess.Popen(["sleep", "999999"])
         self.running, self.finished, self.extra = [], 0, 0
 
@@ -112,7 +119,8 @@ class Load:
             "num_requests_waiting": 0,
             "kv_cache_usage_perc": 0.25,
             "num_preemptions_total": 0,
-            "generation_tokens_total": self.finished + self.extra,
+            "prompt_tokens_total": self.finished + self.extra,
+            "generation_tokens_total": (self.finished + self.extra) * self.generates,
             "request_success_total": self.finished,
         }
         return "".join(f'vllm:{name}{{engine="0"}} {float(value)}\n' for name, value in figures.items())
@@ -127,7 +135,9 @@ class Server:
         self.rules = [rule for rule in json.loads(os.environ.get("SCENARIO", "[]")) if self.applies(rule)]
         self.manner = {"answer": "The capital of France is Paris.", "tool_calls": True, "chat_template": True}
         self.exit_code = None
-        self.load = Load()
+        self.pools = self.flag("--runner") == "pooling"
+        self.adapters = dict(map(adapter_of, self.flags.get("--lora-modules", [])))
+        self.load = Load(generates=not self.pools)
         self.under_way = []
 
     def flag(self, name, default=None):
@@ -183,7 +193,7 @@ class Server:
         if scope["path"] == "/metrics":
             await send({"type": "http.response.start", "status": 200, "headers": []})
             return await send({"type": "http.response.body", "body": self.load.metrics().encode()})
-        with self.load.request(scope["path"] in COMPLETIONS):
+        with self.load.request(scope["path"] in (POOLING if self.pools else COMPLETIONS)):
             return await self.answer(scope, body, send)
 
     async def answer(self, scope, body, send):
@@ -195,20 +205,36 @@ class Server:
         key = self.flag("--api-key", os.environ.get("VLLM_API_KEY"))
         if key and path.startswith("/v1") and headers.get(b"authorization") != f"Bearer {key}".encode():
             return 401, {"error": "Unauthorized"}
-        if path in COMPLETIONS:
-            return self.complete(request)
+        if path in (POOLING if self.pools else COMPLETIONS):
+            if request.get("model", self.names[0]) not in (*self.names, *self.adapters):
+                return error(404, f"The model `{request['model']}` does not exist.")
+            return self.pool(request) if self.pools else self.complete(request)
         length = self.flag("--max-model-len", "")
         card = {"object": "model", "root": self.model, "max_model_len": int(length) if length.isdigit() else 8192}
+        cards = [{"id": name, **card} for name in self.names]
+        cards += [{"id": name, "object": "model", "parent": self.names[0]} for name in self.adapters]
         pages = {
             "/health": None,
             "/version": {"version": VERSION},
-            "/v1/models": {"object": "list", "data": [{"id": name, **card} for name in self.names]},
+            "/v1/models": {"object": "list", "data": cards},
         }
         return (200, pages[path]) if path in pages else (404, {"detail": "Not Found"})
 
+    def pool(self, request):
+        self.enter("request")
+        fault = self.manner.get("pooling")
+        texts = listed(request["input"]) if "input" in request else [request["query"], *request["documents"]]
+        vectors = [[None] * 8 if fault == "nan" else vector_of("same" if fault == "flat" else one) for one in texts]
+        vectors[0] = [-value for value in vectors[0]] if fault == "reversed" else vectors[0]
+        reply = {"model": self.names[0], "usage": {"prompt_tokens": 12, "total_tokens": 12}}
+        if "input" in request:
+            rows = [{"index": at, "object": "embedding", "embedding": one} for at, one in enumerate(vectors)]
+            return 200, {**reply, "object": "list", "data": rows}
+        scores = [None if fault == "nan" else sum(map(float.__mul__, vectors[0], one)) for one in vectors[1:]]
+        rows = [{"index": at, "relevance_score": score} for at, score in enumerate(scores)]
+        return 200, {**reply, "results": sorted(rows, key=lambda row: -(row["relevance_score"] or 0))}
+
     def complete(self, request):
-        if request.get("model", self.names[0]) not in self.names:
-            return error(404, f"The model `{request['model']}` does not exist.")
         answer = self.answer_to(request)
         if self.exit_code is not None:
             return error(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
@@ -231,6 +257,8 @@ class Server:
         self.enter("request")
         is_crowded, prompt = len(self.under_way) > 1, prompt_of(request)
         self.under_way.remove(request)
+        if request.get("model") in self.adapters and "adapter_answer" in self.manner:
+            return self.manner["adapter_answer"]
         if is_crowded and "crowd_answer" in self.manner:
             return self.manner["crowd_answer"]
         if len(prompt) > 10_000 and "long_answer" in self.manner:
@@ -252,6 +280,10 @@ class Server:
         return {"message": {**message, "content": None, "tool_calls": calls}, "finish_reason": "tool_calls"}
 
     def serve(self):
+        files = [f"{folder}/adapter_config.json" for folder in self.adapters.values()]
+        for path in (*files, *self.flags.get("--chat-template", [])):
+            if path.startswith("/") and not path.startswith("/app/") and not os.path.isfile(path):
+                sys.exit(f"FileNotFoundError: [Errno 2] No such file or directory: {path!r}")
         for phase in ("start", "loading", "compiling", "capturing"):
             self.enter(phase)
         if "--headless" in self.flags:
@@ -266,6 +298,17 @@ class Server:
         self.enter("ready")
         self.load.engine.wait()
         os._exit(1)
+
+
+def adapter_of(entry):
+    if entry.startswith("{"):
+        return json.loads(entry)["name"], json.loads(entry)["path"]
+    return entry.split("=", 1)
+
+
+def vector_of(text):
+    places = {zlib.crc32(word.encode()) % 256 for word in re.findall(r"\w+", text.lower())}
+    return [(at in places) / max(len(places), 1) ** 0.5 for at in range(256)]
 
 
 def prompt_of(request):
