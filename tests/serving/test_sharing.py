@@ -4,18 +4,23 @@ import pytest
 
 from rig import scripted
 from rig.gpus import RENDER_GROUP
+from rig.host import wait_until
 from serving.support import (
     MODEL,
     NAME,
     User,
+    answer_of,
     await_hold,
     changed,
     containers,
     devices,
+    differences,
     ended,
     held_at,
     inspected,
     leftovers,
+    record_files,
+    release,
     variables,
 )
 
@@ -114,3 +119,23 @@ def test_up_changes_no_host_setting_and_names_the_command_that_would(me):
     assert any("validate --auto-fix" in note for note in me.run("plan", MODEL, "--image", scripted.IMAGE)["warnings"])
     me.up()
     assert setting.read_text() == "1\n"
+
+
+def test_slices_share_a_gpu_and_start_and_stop_in_turn(me):
+    host = me.host
+    first = me.up("--name", "first", "--memory", "30")
+    slow = me.start_up("--name", "slow", "--memory", "30", rules=[held_at("loading")])
+    await_hold(host, "slow")
+    third, stop = me.start_up("--name", "third", "--memory", "30"), me.start("stop", "first")
+    wait_until(lambda: "its turn" in host.run(["docker", "logs", "third"]).stdout, "the third to wait")
+    wait_until(lambda: host.run(["pgrep", "-f", "exec .* drain"]).code == 0, "the stop")
+    assert "vLLM" not in host.docker("logs", "third") and answer_of(host, first["port"])
+    release(host, "slow")
+    assert [ended(one)["gpus"] for one in (slow, third)] == [first["gpus"]] * 2
+    assert (ended(stop)["state"], containers(host)) == ("stopped", ["slow", "third"])
+
+    assert me.up("--name", "whole")["gpus"] != first["gpus"]
+    for record in record_files():
+        record.unlink()
+    larger = me.run("update", "third", "--memory", "40", "--yes")
+    assert (larger["gpus"], sorted(differences(larger))) == (first["gpus"], ["--gpu-memory-utilization", "--memory"])

@@ -1,8 +1,7 @@
 """The flags that several commands share, and the client and request that they stand for."""
 
 import argparse
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ from instinct_serve.cli.parser import one_line, positive_int
 from instinct_serve.hosts.target import BACKENDS
 from instinct_serve.models.names import DEFAULT_MODEL
 from instinct_serve.progress import report
+from instinct_serve.quantities import context_length, gibibytes, gpu_numbers
 
 if TYPE_CHECKING:
     from instinct_serve import Request
@@ -48,8 +48,24 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_
     add("--variant", type=one_line, help="one of the recipe's precision variants, such as fp8")
     add("--tp", type=positive_int, metavar="N", help="tensor-parallel size, across all nodes")
     add("--pp", type=positive_int, metavar="N", help="pipeline stages (default: one for each node)")
-    add("--gpus", type=_gpu_numbers, metavar="0,1", help="the GPUs, as `detect` numbers them (default: free ones)")
-    add("--max-model-len", type=_length, metavar="N", help="context length in tokens, such as 32768 or 32K")
+    add(
+        "--gpus",
+        type=_typed(gpu_numbers),
+        metavar="0,1",
+        help="as `detect` numbers them (default: free ones)",
+    )
+    add(
+        "--memory",
+        type=_typed(gibibytes),
+        metavar="GIB",
+        help="take only this slice of the GPU",
+    )
+    add(
+        "--max-model-len",
+        type=_typed(context_length),
+        metavar="N",
+        help="tokens of context, such as 32768 or 32K",
+    )
     add("--port", type=positive_int, metavar="N", help="port on the host (default: the first free one from 8000)")
     add("--name", help="container name (default: vllm-<model>)")
     add("--image", metavar="REF", help="the vLLM image (default: the recipe's, or the newest stable one)")
@@ -115,21 +131,11 @@ def agreed(argv: Sequence[str], as_text: bool, yes: bool = False) -> list[str]:
     return [*argv[:at], *more, *argv[at:]]
 
 
-def _gpu_numbers(text: str) -> tuple[int, ...]:
-    numbers: list[int] = []
-    for part in re.split(r"[,\s]+", text.strip(", ")):
-        span = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", part)
-        if not span or int(span[2] or span[1]) < int(span[1]):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a list of GPU numbers, such as 0,1 or 4-7")
-        numbers += range(int(span[1]), int(span[2] or span[1]) + 1)
-    if len(set(numbers)) < len(numbers):
-        raise argparse.ArgumentTypeError(f"{text!r} names a GPU twice")
-    return tuple(sorted(numbers))
+def _typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def typed(text: str) -> Any:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
-
-def _length(text: str) -> str:
-    """As vLLM reads it, 32k is 32,000 and 32K is 32,768."""
-    plain = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", text.strip())
-    if not re.fullmatch(r"[1-9][0-9]{0,8}[kKmM]?|auto", plain):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of tokens, such as 32768, 32K or auto")
-    return plain
+    return typed

@@ -41,6 +41,7 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "data_parallel_size": spec.dp if spec.dp > 1 else None,
         "expose": spec.expose,
         "passed_env": list(spec.passed_env),
+        "memory_gb": spec.memory_gb,
         "hf_cache": spec.hf_cache,
         "no_compile_cache": not spec.compile_cache,
         "replaces": list(place.replaces),

@@ -20,8 +20,10 @@ RECORD_FORMAT = 1
 _KEYS: dict[type, str] = {
     Launch: "id jobs asked_digest state retry tried hosts_not_named activity active_at proof=checks failure "
     "start_seconds",
-    ServerSpec: "model_id=model image arguments env env_origins passed_env expose hf_cache compile_cache restart",
-    Placement: "name hardware nodes port master_port pinned replaces replaces_ids kept_secrets rotates_key",
+    ServerSpec: "model_id=model image arguments env env_origins passed_env expose hf_cache compile_cache restart "
+    "memory_gb",
+    Placement: "name hardware nodes port master_port pinned replaces replaces_ids kept_secrets rotates_key service "
+    "declared",
     Explanation: "variant recipe precision precision_reason weight_memory_gb bytes_read_per_token max_model_len fit "
     "goal enable disable request differences downtime_s downtime_basis warnings changes known_faults",
     KnownFault: "id symptom what fix source sure",

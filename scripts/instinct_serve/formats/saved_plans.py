@@ -74,6 +74,7 @@ class _Plan(_Node):
     expose: str | None = None
     passed_env: tuple[str, ...] = ()
     hf_cache: str | None = None
+    memory_gb: float | None = None
     no_compile_cache: bool = False
     replaces: tuple[str, ...] = ()
     replaces_ids: tuple[str, ...] = ()
@@ -167,6 +168,7 @@ def _plan(data: dict[str, Any]) -> Plan:
         hf_cache=saved.hf_cache,
         compile_cache=not saved.no_compile_cache,
         restart=saved.restart,
+        memory_gb=saved.memory_gb,
     )
     placement = Placement(
         name=saved.name,
@@ -234,6 +236,12 @@ def _check_agreement(plan: Plan, saved: _Plan, given: Arguments) -> None:
         engine.max_model_len or saved.fit.get("native_max_model_len")
     ) != saved.max_model_len and not engine.auto_length:
         raise ValueError("max_model_len differs from --max-model-len in vllm_args")
+    if spec.memory_gb is not None and (
+        plan.is_group
+        or engine.kv_cache_memory_bytes
+        or (engine.gpu_memory_utilization or 1) * saved.vram_gb > spec.memory_gb
+    ):
+        raise ValueError("vllm_args lets vLLM take more than memory_gb")
     if saved.command and saved.command_checksum:
         if checksum(one.command for one in (saved, *saved.nodes)) != saved.command_checksum:
             raise ValueError("command was edited, but it is never run; edit the other keys and delete it")

@@ -78,6 +78,7 @@ class Status:
             "host": self.launch.targets[0].host,
             "gpus": [*plan.nodes[0].gpus],
             "port": plan.placement.port or None,
+            **({"memory_gb": plan.spec.memory_gb} if plan.spec.memory_gb else {}),
         }
         vitals: dict[str, Any] = {"health": self.health, "restarts": self.restarts, "metrics": self.metrics}
         vitals |= {"last_crash": self.last_crash} if self.last_crash else {}

@@ -1,6 +1,7 @@
 """Watches one vLLM from inside its container: `python3 keeper.py COMMAND HOST:PORT`."""
 
 import contextlib
+import fcntl
 import glob
 import http.client
 import json
@@ -13,7 +14,7 @@ import time
 from typing import Any
 
 STATE = "/tmp/instinct-health.json"
-PASS_SECONDS, DRAIN_SECONDS, IDLE_PASS_SECONDS = 20, 60, 300
+PASS_SECONDS, DRAIN_SECONDS, IDLE_PASS_SECONDS, TURN_SECONDS = 20, 60, 300, 1800
 # How long an engine may owe a token and show no progress. One that computes may be building a kernel.
 HUNG_SECONDS = {"stopped": 30, "idle": 120, "computing": 600, "compiling": float("inf")}
 PROGRESS = ("prompt_tokens_total", "generation_tokens_total", "kv_cache_usage_perc", "gpu_cache_usage_perc")
@@ -153,6 +154,7 @@ def health() -> None:
 
 def drain() -> None:
     """Let the requests that are in flight now finish. vLLM would abort them, and under steady load it is never idle."""
+    take_turn()
     end, first = time.monotonic() + DRAIN_SECONDS, metrics()
     now, owed = first, first.get("request_success_total", 0) + in_flight(first)
     while in_flight(now) and time.monotonic() < end and processes()[0] != "stopped":
@@ -161,6 +163,20 @@ def drain() -> None:
             break
         time.sleep(0.2)
         now = metrics()
+
+
+def take_turn() -> None:
+    """A neighbour that is starting would count the memory that this server frees as its own."""
+    turns = os.environ.get("INSTINCT_TURNS", "").split()
+    if turns and call("/health")[0] == 200:
+        signal.alarm(TURN_SECONDS)
+        for path in turns:
+            fcntl.flock(os.open(path, os.O_CREAT), fcntl.LOCK_EX)
+        if not os.fork():  # the child keeps the turn until the container stops
+            os.closerange(0, 3)
+            time.sleep(2 * DRAIN_SECONDS)
+            os._exit(0)
+        signal.alarm(0)
 
 
 def healthy() -> None:

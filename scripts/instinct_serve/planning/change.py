@@ -68,11 +68,11 @@ def with_drops(plan: Plan, before: Plan) -> Plan:
     old, new = _settings(before), _settings(plan)
     own = [_name(one) for one in before.spec.arguments if one.origin == USER]
     own += [*(name for name, origin in before.spec.env_origins.items() if origin == USER), *before.spec.passed_env]
-    own += ["--goal", "--enable", "--disable", "--hf-cache", "--no-compile-cache"]
+    own += ["--goal", "--enable", "--disable", "--hf-cache", "--no-compile-cache", "--memory"]
     mine = {_name(one) for one in plan.spec.arguments if one.origin == USER}
     mine |= {name for name, origin in plan.spec.env_origins.items() if origin == USER}
     dropped = [what for what in own if what in old and old[what] != new.get(what) and what not in mine]
-    dropped = [what for what in dropped if what not in new or not what.startswith(("--goal", "--hf-cache"))]
+    dropped = [what for what in dropped if what not in new or not what.startswith(("--goal", "--hf-cache", "--memory"))]
     why = "Dropped: {} had it, and this command does not name it. `update` would keep it."
     return plan.noting(*(Change(what, why.format(before.name)) for what in dropped))
 
@@ -102,6 +102,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "--restart": spec.restart,
         "--hf-cache": spec.hf_cache,
         "--no-compile-cache": not spec.compile_cache,
+        "--memory": spec.memory_gb,
         "--goal": about.goal,
         "--enable": list(about.enable),
         "--disable": list(about.disable),

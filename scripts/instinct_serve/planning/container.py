@@ -16,6 +16,7 @@ from instinct_serve.versions import image_version
 INNER_PORT = 8000
 INNER_HUB_CACHE = "/root/.cache/huggingface/hub"
 INNER_COMPILE_CACHE = "/root/.cache/vllm"
+TURNS_FOLDER = "/run/instinct-turns"
 GUARD_FOLDER = "/opt/instinct-serve"
 GUARD_FILE = "instinct_guard.py"
 GUARD = Argument("--middleware", ("instinct_guard.RequireKey",), "--expose")
@@ -24,8 +25,8 @@ _LEAST_READY_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Mount:
-    role: str  # hub, compile, model or guard
-    source: str  # a folder, which starts with ~ when the host is not known; for `compile`, a volume's name
+    role: str  # hub, compile, turns, model or guard
+    source: str  # a folder, which starts with ~ when the host is not known; or a volume's name
     target: str
     read_only: bool = False
 
@@ -34,7 +35,7 @@ class Mount:
 class ContainerSpec:
     name: str
     image: str
-    command: tuple[str, ...]  # after the entrypoint `vllm`
+    command: tuple[str, ...]  # after the entrypoint
     env: Mapping[str, str]
     secret_names: tuple[str, ...]
     devices: tuple[str, ...]
@@ -42,6 +43,7 @@ class ContainerSpec:
     published: tuple[str, int] | None  # the host's address and port for INNER_PORT; None shares the host's network
     labels: Mapping[str, str]
     locks_memory: bool = False  # as RDMA does
+    entrypoint: tuple[str, ...] = ("vllm",)
 
     def mount(self, role: str) -> Mount | None:
         return next((mount for mount in self.mounts if mount.role == role), None)
@@ -62,6 +64,7 @@ def container_of(plan: Plan, rank: int, rendezvous: Arguments | None = None) -> 
         published=None if plan.is_group else (spec.address, plan.placement.port),
         labels=_labels(plan, rank),
         locks_memory=bool(node.rdma_devices),
+        entrypoint=(*(("python3", "-I", "-S", "-c", source("inside/turn.py")) if spec.memory_gb else ()), "vllm"),
     )
 
 
@@ -110,6 +113,8 @@ def _env(plan: Plan, rank: int, is_guarded: bool) -> dict[str, str]:
     if plan.spec.dp > 1 or value_of(plan.spec.arguments, "--api-server-count") not in (None, "1"):
         # Each API server waits only ten minutes for engines that may still be loading.
         env["VLLM_ENGINE_READY_TIMEOUT_S"] = str(max(_LEAST_READY_SECONDS, startup_seconds(plan)))
+    if plan.spec.memory_gb:
+        env["INSTINCT_TURNS"] = " ".join(f"{TURNS_FOLDER}/gpu-{index}" for index in sorted(node.gpus))
     # A value from the user's shell has no place in `spec.env`, and wins too.
     env = {name: value for name, value in env.items() if name not in plan.spec.passed_env} | dict(plan.spec.env)
     if not _own_devices(node) and (indices := node.hip_indices if node.target else node.gpus):
@@ -139,6 +144,8 @@ def _mounts(plan: Plan, rank: int, is_guarded: bool) -> tuple[Mount, ...]:
         # It is a volume, since the container writes as root, which a home folder on NFS does not allow.
         name = f"instinct-compile {node.owner} {spec.image} {plan.placement.hardware.gfx}"
         mounts.append(Mount("compile", re.sub(r"[^A-Za-z0-9.]+", "-", name), INNER_COMPILE_CACHE))
+    if spec.memory_gb:
+        mounts.append(Mount("turns", "instinct-turns", TURNS_FOLDER))
     if is_folder(spec.model):
         mounts.append(Mount("model", node.model_mount or spec.model, node.model_mount or spec.model, read_only=True))
     if is_guarded:
@@ -158,6 +165,8 @@ def _labels(plan: Plan, rank: int) -> dict[str, str]:
     }
     if rank == 0:
         labels["port"] = str(plan.placement.port)
+    if plan.spec.memory_gb:
+        labels["memory-mib"] = str(round(plan.spec.memory_gb * 1024))
     if plan.spec.expose:
         labels["expose"] = plan.spec.expose
     if plan.is_group:

@@ -1,7 +1,7 @@
 """From a request and the facts to a placed Plan. Raises Missing to name checkpoints that must be gathered first."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from instinct_serve.changes import Change
@@ -29,6 +29,7 @@ from instinct_serve.planning.pool import Pool, pool_of
 from instinct_serve.planning.request import USER, Request, default_name
 from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.planning.search import climb
+from instinct_serve.planning.slices import forced_slice
 from instinct_serve.planning.widening import as_loaded
 from instinct_serve.recipes.bases import with_base_recipe
 from instinct_serve.recipes.blacklist import objection_by_architecture
@@ -51,8 +52,8 @@ def decide(request: Request, facts: Facts) -> Plan:
     refuse_without_gpus(*hosts)
     if not request.replace and (running := _running(request, facts, name)):
         return running
-    leaving = to_replace(hosts, name, request.port, request.gpus) if request.replace else ()
-    draft = _draft(request, facts, pool_of(hosts, request.gpus, leaving, request.force))
+    leaving = to_replace(hosts, name, request.port, request.gpus, bool(request.memory)) if request.replace else ()
+    draft = _draft_on_hosts(request, facts, leaving)
     return place(
         draft.with_placement(replaces=leaving, replaces_ids=identities(hosts, leaving)), facts.hosts, request.interface
     )
@@ -60,8 +61,7 @@ def decide(request: Request, facts: Facts) -> Plan:
 
 def _running(request: Request, facts: Facts, name: str) -> Plan | None:
     """Plan as if each of the user's launches of this model were not there, and see whether it comes out again."""
-    hosts = [one.host for one in facts.hosts]
-    for held in own_reservations(hosts[0]):
+    for held in own_reservations(facts.hosts[0].host):
         recorded = facts.launched.get(held.identity) if held.live and held.request == request.digest else None
         if recorded and (running := already_running(_as_asked(recorded, request), facts.hosts)):
             facts.need(running.spec.model)
@@ -74,7 +74,7 @@ def _running(request: Request, facts: Facts, name: str) -> Plan | None:
             # A fix may have been remembered since it started.
             for known in (facts, replace(facts, fixes={})) if facts.fixes else (facts,):
                 try:
-                    draft = _draft(request, known, pool_of(hosts, request.gpus, [held.name], request.force))
+                    draft = _draft_on_hosts(request, known, [held.name])
                 except Refusal:
                     continue
                 if running := already_running(draft, facts.hosts):
@@ -114,7 +114,20 @@ def _as_asked(recorded: Plan, request: Request) -> Plan:
     return asked.with_explanation(differences=(), downtime_s=None, downtime_basis="")
 
 
+def _draft_on_hosts(request: Request, facts: Facts, leaving: Sequence[str]) -> Plan:
+    hosts = [one.host for one in facts.hosts]
+    pool = pool_of(hosts, request.gpus, leaving, request.force, request.memory)
+    if not (left := forced_slice(request, hosts, leaving)):
+        return _draft(request, facts, pool)
+    why = Change("--memory", f"The GPU is in use, so the plan is for the {left:g} GiB that are free on it.")
+    return _draft(replace(request, memory=left), facts, pool).with_explanation(request=request.digest).noting(why)
+
+
 def _draft(request: Request, facts: Facts, pool: Pool) -> Plan:
+    if request.memory and pool.nodes > 1:
+        raise Refusal("usage", "A group of several nodes cannot share its GPUs.", fix="Leave out --memory.")
+    if request.memory and not (request.tp or request.gpus):
+        pool = replace(pool, free=min(pool.free, (request.pp or 1) * (request.dp or 1)))
     selection = select(
         facts.catalog, request.model, pool.hardware, variant=request.variant, force=request.force, nodes=pool.nodes
     )
@@ -205,7 +218,11 @@ def _substitute(closest: LayoutFit, request: Request, facts: Facts, pool: Pool) 
                 _refuse_beyond_native(chosen)
                 way_back = with_other_hardware(closest.candidate, request, pool, "The original")
                 return _as_substitute(chosen, closest, way_back, passed)
-    raise does_not_fit(closest, passed, request, pool)
+    refusal = does_not_fit(closest, passed, request, pool)
+    if request.memory and refusal.code == "does_not_fit":
+        refusal.message += f" That is within a slice of {request.memory:g} GiB."
+        refusal.fix = "Raise --memory, or leave it out to take whole GPUs. A shorter --max-model-len needs less."
+    raise refusal
 
 
 def _quantized(

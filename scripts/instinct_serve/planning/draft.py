@@ -37,6 +37,7 @@ def draft_plan(chosen: LayoutFit, request: Request, pool: Pool) -> Plan:
         hf_cache=request.hf_cache,
         compile_cache=not request.no_compile_cache,
         restart=request.restart or RESTART,
+        memory_gb=request.memory,
     )
     placement = Placement(
         name=request.name or default_name(request.model),

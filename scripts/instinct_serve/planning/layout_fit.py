@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from instinct_serve.arguments import Argument, layer, without
+from instinct_serve.arguments import Argument, find, layer, without
 from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
@@ -13,6 +13,7 @@ from instinct_serve.planning.fit import FitCheck, check_fit, length_is_users
 from instinct_serve.planning.fixes import LENGTH, Fix, with_remembered
 from instinct_serve.planning.plan import ServerSpec
 from instinct_serve.planning.request import USER, Request
+from instinct_serve.planning.slices import CACHE_BYTES, slice_arguments
 from instinct_serve.recipes.images import ImageChoice
 from instinct_serve.recipes.layering import Settings, layer_settings
 from instinct_serve.recipes.selection import Selection
@@ -98,9 +99,13 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
         goal=request.goal,
         enable=request.enable,
         disable=request.disable,
-        user_arguments=request.arguments,
+        user_arguments=(*request.arguments, *slice_arguments(request.memory, hardware)),
         user_env=request.variables,
     )
+    if request.memory and find(settings.arguments, CACHE_BYTES):
+        dropped = Change(CACHE_BYTES, "Dropped: the recipe's size is for a whole GPU.")
+        arguments = without(settings.arguments, CACHE_BYTES)
+        settings = replace(settings, arguments=arguments, changes=(*settings.changes, dropped))
     settings = with_remembered(_without_recipes_bad_values(settings), candidate.fixes, layout.tp)
     settings = _with_cures(settings, candidate, request, hardware)
     engine = settings_from(settings.arguments, candidate.image.version, settings.env)

@@ -11,8 +11,9 @@ from instinct_serve.planning.container import INNER_COMPILE_CACHE, INNER_HUB_CAC
 from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.network import group_warnings, join_nodes
 from instinct_serve.planning.plan import Node, Placement, Plan
-from instinct_serve.planning.pool import describe, free_gpus, same_kind
+from instinct_serve.planning.pool import describe, free_gpus, same_kind, taken_gpus
 from instinct_serve.planning.reservations import Occupancy, Reservation, describe_taken, occupancy, own_reservations
+from instinct_serve.planning.slices import room_beside_slices
 
 
 def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) -> Plan:
@@ -29,7 +30,8 @@ def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) 
     master_port = _first_free(wanted.master_port, {*taken[0].ports, port}) if plan.is_group else wanted.master_port
     placed = plan.with_placement(nodes=nodes, port=port, master_port=master_port, name=name, already_running="")
     wider = (_wider_mount(plan, node) for node in nodes)
-    return placed.noting(*map(_forced, nodes, taken), *wider, *group_warnings(placed), moved, renamed)
+    forced = [_forced(placed, *each) for each in zip(nodes, hosts, taken, strict=True)]
+    return placed.noting(*forced, *wider, *group_warnings(placed), moved, renamed)
 
 
 def placed_again(plan: Plan, hosts: Sequence[HostFacts]) -> Plan:
@@ -67,13 +69,19 @@ def _is_launch_of(held: Reservation, plan: Plan, host: Host) -> bool:
     return is_there and (is_same_request or plan.digest in held.digests) and all(same[what] for what in wanted.pinned)
 
 
-def to_replace(hosts: Sequence[Host], name: str, port: int | None, gpus: Sequence[int] | None) -> tuple[str, ...]:
+def to_replace(
+    hosts: Sequence[Host], name: str, port: int | None, gpus: Sequence[int] | None, is_slice: bool = False
+) -> tuple[str, ...]:
     """What --replace frees: this user's own launches that hold the name, or the port or GPUs that were named."""
+
+    def is_in_the_way(held: Reservation) -> bool:
+        return bool({*held.gpus} & {*(gpus or ())}) and not (is_slice and held.memory_gb)
+
     found = {
         held.name: held
         for host in hosts
         for held in own_reservations(host)
-        if held.live and (held.name == name or (port and held.port == port) or set(held.gpus) & set(gpus or ()))
+        if held.live and (held.name == name or (port and held.port == port) or is_in_the_way(held))
     }
     for held in found.values():
         if held.node_count > sum(any(own.name == held.name for own in own_reservations(host)) for host in hosts):
@@ -97,7 +105,9 @@ def _refuse_if_overtaken(wanted: Placement, hosts: Sequence[HostFacts]) -> None:
 
 def _gpus(plan: Plan, node: Node, host: Host) -> Sequence[Gpu]:
     count, wanted = len(node.gpus), plan.placement
-    free = free_gpus(host, node.gpus if "gpus" in wanted.pinned else None, wanted.replaces, wanted.force)
+    free = free_gpus(
+        host, node.gpus if "gpus" in wanted.pinned else None, wanted.replaces, wanted.force, plan.spec.memory_gb
+    )
     if not same_kind(free[0].hardware, wanted.hardware):
         message = f"The plan is for {describe(wanted.hardware)}, but {host.label} offers {describe(free[0].hardware)}."
         raise Refusal("unsupported_hardware", message, fix="Make a new plan for this host.")
@@ -109,14 +119,20 @@ def _gpus(plan: Plan, node: Node, host: Host) -> Sequence[Gpu]:
     held = [gpu for gpu in free if gpu.index in node.gpus]
     if node.target and len(held) == count:
         return held
+    if plan.spec.memory_gb:
+        # The fullest first, which leaves whole GPUs for others.
+        room = room_beside_slices(host, wanted.replaces)
+        fullest = sorted(free, key=lambda gpu: room.get(gpu.index, gpu.hardware.vram_gb))
+        return sorted(fullest[:count], key=lambda gpu: gpu.index)
     # An aligned block tends to share a NUMA node, and leaves whole blocks for others.
     blocks = ([gpu for gpu in free if gpu.index // count == start] for start in range(len(host.gpus)))
     return next((block for block in blocks if len(block) == count), free[:count])
 
 
-def _forced(node: Node, taken: Occupancy) -> str | None:
+def _forced(plan: Plan, node: Node, one: HostFacts, taken: Occupancy) -> str | None:
     """Only --force with --gpus puts a plan on GPUs that are in use."""
-    shared = {index: taken.gpus[index] for index in node.gpus if index in taken.gpus}
+    in_use = taken_gpus(one.host, plan.placement.replaces, plan.spec.memory_gb)
+    shared = {index: in_use[index] for index in node.gpus if index in in_use}
     if theirs := {index: holder for index, holder in shared.items() if index in taken.off_limits}:
         message = f"Not even --force takes what is someone else's: {describe_taken(theirs)}."
         raise Refusal("gpu_memory_in_use", message, fix="Choose other GPUs, or leave out --gpus to take free ones.")

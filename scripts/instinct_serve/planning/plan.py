@@ -53,6 +53,7 @@ class ServerSpec:
     hf_cache: str | None = None
     compile_cache: bool = True
     restart: str = RESTART  # the policy that it gets once it has been ready
+    memory_gb: float | None = None  # its slice of each GPU; None for the whole
 
     @property
     def tp(self) -> int:
@@ -100,6 +101,8 @@ class Placement:
     rotates_key: bool = False
     force: bool = False
     offline: bool = False
+    service: str = ""  # STACK/SERVICE, where a stack file made it
+    declared: str = ""  # a digest of its entry in that file, while it runs as declared
     already_running: str = ""  # the identity of the launch that serves this plan
 
 
@@ -165,6 +168,7 @@ class Plan:
         # Whether the Hub may be asked at start-up does not change what is served.
         env = sorted(item for item in spec.env.items() if item[0] != "HF_HUB_OFFLINE")
         what = [spec.model, spec.image, arguments, env, sorted(spec.passed_env), spec.expose, len(self.nodes)]
+        what += [f"memory {spec.memory_gb:g}"] if spec.memory_gb else []
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     def with_spec(self, **fields: Any) -> "Plan":

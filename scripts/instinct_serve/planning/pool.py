@@ -7,6 +7,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.facts import Gpu, Host
 from instinct_serve.planning.reservations import describe_taken, occupancy
+from instinct_serve.planning.slices import room_beside_slices
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,14 @@ class Pool:
     at_hand: bool = False  # false for hardware that is only described
 
 
-def pool_of(hosts: Sequence[Host], named: Sequence[int] | None, leaving: Collection[str], force: bool) -> Pool:
-    free = [free_gpus(host, named, leaving, force) for host in hosts]
+def pool_of(
+    hosts: Sequence[Host],
+    named: Sequence[int] | None,
+    leaving: Collection[str],
+    force: bool,
+    memory_gb: float | None = None,
+) -> Pool:
+    free = [free_gpus(host, named, leaving, force, memory_gb) for host in hosts]
     hardware = min((gpu.hardware for gpus in free for gpu in gpus), key=lambda one: one.vram_gb)
     if not all(same_kind(gpus[0].hardware, hardware) for gpus in free):
         kinds = ", ".join(
@@ -36,9 +43,11 @@ def pool_of(hosts: Sequence[Host], named: Sequence[int] | None, leaving: Collect
     return Pool(hardware, len(fewest), total, len(hosts), where, at_hand=True)
 
 
-def free_gpus(host: Host, named: Sequence[int] | None, leaving: Collection[str], force: bool) -> tuple[Gpu, ...]:
+def free_gpus(
+    host: Host, named: Sequence[int] | None, leaving: Collection[str], force: bool, memory_gb: float | None = None
+) -> tuple[Gpu, ...]:
     """The named GPUs, or the largest set of free ones of one kind. Only named GPUs can be forced."""
-    taken = occupancy(host, leaving).gpus
+    taken = taken_gpus(host, leaving, memory_gb)
     if named is not None:
         return _named_gpus(host, named, {} if force else {i: taken[i] for i in named if i in taken})
     free = [gpu for gpu in host.gpus if gpu.index not in taken]
@@ -50,6 +59,16 @@ def free_gpus(host: Host, named: Sequence[int] | None, leaving: Collection[str],
         )
     kinds = [tuple(other for other in free if same_kind(other.hardware, gpu.hardware)) for gpu in free]
     return max(kinds, key=lambda gpus: sum(gpu.hardware.vram_gb for gpu in gpus))
+
+
+def taken_gpus(host: Host, leaving: Collection[str], memory_gb: float | None) -> dict[int, str]:
+    """For a slice, a GPU is free while the user's other slices leave room on it."""
+    taken, room = occupancy(host, leaving).gpus, room_beside_slices(host, leaving)
+    return {
+        index: f"{holder}, {room[index]:.0f} GiB left for slices" if index in room else holder
+        for index, holder in taken.items()
+        if not (memory_gb and memory_gb <= room.get(index, 0))
+    }
 
 
 def _named_gpus(host: Host, named: Sequence[int], taken: dict[int, str]) -> tuple[Gpu, ...]:

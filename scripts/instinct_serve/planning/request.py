@@ -79,6 +79,7 @@ class Request:
     gpu: str | None = None  # with the next two, hardware that is not at hand
     gpu_count: int | None = None
     nodes: int | None = None
+    memory: float | None = None  # GiB of each GPU, which the user's other slices may then share
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -103,6 +104,7 @@ class Request:
         layout = [self.variant, self.tp, self.pp, self.dp, self.goal, sorted(self.enable), sorted(self.disable)]
         settings = [sorted(one.tokens() for one in self.arguments), sorted(self.env.items()), self.address]
         what = [self.model.lower(), self.image, self.allow_nightly, self.interface, layout, settings]
+        what += [f"memory {self.memory:g}"] if self.memory else []
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     @property
@@ -155,6 +157,10 @@ def _check_numbers(request: Request) -> None:
     refuse_if(
         request.restart not in (None, *RESTARTS), "That is no restart policy.", f"Use one of: {', '.join(RESTARTS)}."
     )
+    if (memory := request.memory) is not None:
+        refuse_if(not 1 < memory < 2**20, f"--memory is {memory:g}.", "Give a number of GiB above 1.")
+        for flag in ("--gpu-memory-utilization", "--kv-cache-memory-bytes"):
+            refuse_if(find(request.arguments, flag), f"--memory and {flag} both set vLLM's memory.", "Give only one.")
     gpus, count = request.gpus, request.gpu_count
     if gpus is not None:
         is_list = gpus and gpus[0] >= 0 and len(set(gpus)) == len(gpus)

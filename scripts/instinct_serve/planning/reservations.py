@@ -40,6 +40,9 @@ class Reservation:
     request: str = ""  # a digest of what was asked for
     also_gpus: tuple[int, ...] = ()  # of a claim: what the launch that it replaces may need back
     also_ports: tuple[int, ...] = ()
+    memory_gb: float | None = None  # its slice of each GPU; None for the whole
+    service: str = ""  # STACK/SERVICE
+    declared: str = ""  # a digest of the service's entry in the stack file
     created_at: float = 0
     parked: bool = False  # stopped by a change that is under way, which may bring it back
 
@@ -93,6 +96,9 @@ def _reservation(name: str, labels: Mapping[str, str], live: bool, container: Co
         request=labels.get(f"{PREFIX}request", ""),
         also_gpus=numbers("also-gpus"),
         also_ports=numbers("also-ports"),
+        memory_gb=(mib / 1024 if (mib := number("memory-mib")) else None),
+        service=labels.get(f"{PREFIX}service", ""),
+        declared=labels.get(f"{PREFIX}declared", ""),
         created_at=container.created_at if container else math.inf,
         mounts=container.mounts if container else {key[len(MOUNT) :]: labels[key] for key in labels if MOUNT in key},
     )

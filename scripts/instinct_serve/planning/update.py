@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from instinct_serve.arguments import layer, parse_arguments, render, without
+from instinct_serve.arguments import find, layer, parse_arguments, render, without
 from instinct_serve.errors import Refusal
 from instinct_serve.planning.change import by_setting
 from instinct_serve.planning.decide import decide
@@ -13,11 +13,25 @@ from instinct_serve.planning.fit import fitted_again
 from instinct_serve.planning.placement import identities, place, to_replace
 from instinct_serve.planning.plan import API_KEY, Plan
 from instinct_serve.planning.request import USER, Request
+from instinct_serve.planning.slices import CACHE_BYTES, SHARE
 
 Value = TypeVar("Value")
 UNKNOWN = "running"  # the origin of a setting that was read from a container
 _LAYOUT = {"--tensor-parallel-size": "tp", "--pipeline-parallel-size": "pp", "--data-parallel-size": "dp"}
-_FIELDS = ("variant", "tp", "pp", "dp", "gpus", "image", "hf_cache", "goal", "expose", "restart", "no_compile_cache")
+_FIELDS = (
+    "variant",
+    "tp",
+    "pp",
+    "dp",
+    "gpus",
+    "image",
+    "hf_cache",
+    "goal",
+    "expose",
+    "restart",
+    "no_compile_cache",
+    "memory",
+)
 _PLACE = ("port", "interface", "allow_nightly", "offline", "force")
 
 
@@ -25,6 +39,7 @@ def request_of(plan: Plan) -> Request:
     """The request that would give this plan again, as far as the user's own choices go."""
     spec, about = plan.spec, plan.explanation
     own = {name: value for name, value in spec.env.items() if spec.env_origins.get(name) == USER}
+    derived = [SHARE] if spec.memory_gb else []
     return Request(
         spec.model,
         tp=spec.tp,
@@ -41,7 +56,8 @@ def request_of(plan: Plan) -> Request:
         disable=about.disable,
         goal=about.goal,
         expose=spec.expose,
-        vllm_args=render(without([one for one in spec.arguments if one.origin == USER], *_LAYOUT)),
+        vllm_args=render(without([one for one in spec.arguments if one.origin == USER], *_LAYOUT, *derived)),
+        memory=spec.memory_gb,
         restart=spec.restart,
         no_compile_cache=not spec.compile_cache,
         replace=True,
@@ -103,6 +119,9 @@ def _merged(base: Request, asked: Request, unset: Sequence[str]) -> Request:
     if asked.goal or asked.gpus:
         cleared |= {"tp": None, "pp": None, "dp": None} if asked.goal or len(asked.gpus or ()) != _size(base) else {}
     merged = replace(base, **cleared | named)
+    if merged.memory and (other := find(asked.arguments, SHARE) or find(asked.arguments, CACHE_BYTES)):
+        raise Refusal("usage", f"{base.name} has a slice, which sets {other.flag}.", fix="Change --memory instead.")
+    unset = [*unset, *[SHARE, CACHE_BYTES] * bool(asked.memory)]
     features = {name.partition("=")[0] for name in (*asked.enable, *asked.disable)}
     return replace(
         merged,

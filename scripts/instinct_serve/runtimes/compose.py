@@ -25,7 +25,7 @@ def compose_file(plan: Plan) -> dict[str, Any]:
     service: dict[str, Any] = {
         "image": image_for(container, node),
         "container_name": plan.name,
-        "entrypoint": ["vllm"],
+        "entrypoint": list(container.entrypoint),
         "command": list(container.command),
         "environment": dict(container.env),
         "ports": [published_port(*container.published)],
@@ -45,6 +45,8 @@ def compose_file(plan: Plan) -> dict[str, Any]:
         },
     }
     shared: dict[str, Any] = {"volumes": {_COMPILE_VOLUME: {}}} if container.mount("compile") else {}
+    if turns := container.mount("turns"):
+        shared["volumes"] = {**shared.get("volumes", {}), turns.source: {"name": turns.source}}
     if guard := container.mount("guard"):
         service["configs"] = [{"source": "guard", "target": f"{guard.target}/{GUARD_FILE}"}]
         shared["configs"] = {"guard": {"content": _literal(guard_source())}}

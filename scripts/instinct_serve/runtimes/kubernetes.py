@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from instinct_serve.arguments import parse_arguments
+from instinct_serve.arguments import parse_arguments, without
 from instinct_serve.errors import Refusal
 from instinct_serve.models.names import is_folder
 from instinct_serve.planning.container import (
@@ -18,6 +18,7 @@ from instinct_serve.planning.container import (
     weight_gb_or_guess,
 )
 from instinct_serve.planning.plan import Node, Plan
+from instinct_serve.planning.slices import SHARE
 
 Object = dict[str, Any]
 _APP = "app.kubernetes.io/name"
@@ -62,6 +63,8 @@ def kubernetes_notes(plan: Plan) -> list[str]:
     ]
     if "gpus" in plan.placement.pinned:
         notes.append("--gpus gives only their number: the device plugin chooses which.")
+    if plan.spec.memory_gb:
+        notes.append("The device plugin gives out whole GPUs, so the pod takes one in place of a slice.")
     if plan.spec.hf_cache or is_folder(plan.spec.model):
         notes.append("The folders that you named are mounted from the node, so each node needs them.")
     if plan.is_group:
@@ -77,6 +80,8 @@ def _for_any_node(plan: Plan) -> Plan:
     if cache and not cache.startswith("/"):
         raise Refusal("usage", f"Kubernetes cannot mount {cache}.", fix="Give --hf-cache as a full path.")
     nodes = tuple(Node(node.gpus, model_mount=head.model_mount) for node in plan.nodes)
+    if plan.spec.memory_gb:
+        plan = plan.with_spec(memory_gb=None, arguments=without(plan.spec.arguments, SHARE))
     return plan.with_placement(nodes=nodes).with_spec(hf_cache=cache)
 
 

@@ -54,6 +54,7 @@ class Preparation:
     link: Link | None = None
     also_held: Mapping[str, str] = field(default_factory=dict)  # labels for what the replaced ones may need back
     preflight: tuple[str, ...] = ()  # what to ask of the image beforehand: `config`, and `kernel` on free GPUs
+    others_bytes: int = 0  # beside a slice, what may be in use on a GPU that counts as idle
     starts: bool = True  # false for a job that only fetches
 
 

@@ -34,6 +34,8 @@ def begin(plan: Plan, facts: Facts, connections: Connections, retry: bool) -> La
     previous = launch_of(settled[0], facts.hosts) if settled else None
     dead = next((launch_of(held, facts.hosts) for held in own if held.name == plan.name), None)
     source = previous or (dead or recorded_launch(plan.name, [facts.hosts[0].target]) if place.kept_secrets else None)
+    if not place.service:  # a change by hand leaves it in its stack
+        plan = plan.with_placement(service=next((held.service for held in own if held.name == plan.name), ""))
     secrets = inherited(plan, secrets_of(source, connections)) if source else {}
     launch = Launch(
         plan,

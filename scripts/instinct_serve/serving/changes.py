@@ -137,7 +137,11 @@ def _to_be_replaced(asked: Request, targets: Sequence[Target], connections: Conn
     own.sort(key=lambda held: held.created_at)  # during a change, the older one is what clients know
     found = [held for held in own if held.name == name]
     found += [held for held in own if held.live and asked.port and held.port == asked.port]
-    found += [held for held in own if held.live and {*held.gpus} & {*(asked.gpus or ())}]
+    found += [
+        held
+        for held in own
+        if held.live and {*held.gpus} & {*(asked.gpus or ())} and not (asked.memory and held.memory_gb)
+    ]
     if found:
         return launch_of(found[0], hosts)
     recorded = recorded_launch(name, targets)

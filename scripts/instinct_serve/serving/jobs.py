@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from instinct_serve.errors import Refusal
+from instinct_serve.hardware import GIB
 from instinct_serve.launch import Launch
 from instinct_serve.planning.container import INNER_PORT, inner_origin, restart_policy, url_host
 from instinct_serve.planning.facts import Facts, HostFacts
@@ -50,7 +51,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
     # sysfs counts the memory of a whole card, which says nothing of one partition.
     whole = [gpu for gpu in one.host.gpus if gpu.index in plan.nodes[rank].gpus and gpu.partition in (None, "SPX")]
     is_shared = place.force and "gpus" in place.pinned
-    may_try_gpus = not (place.force or in_use & {*plan.nodes[rank].gpus})
+    may_try_gpus = not (place.force or plan.spec.memory_gb or in_use & {*plan.nodes[rank].gpus})
     return Preparation(
         host=one.host,
         seen=seen,
@@ -61,6 +62,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
         idle=() if is_shared else tuple(gpu.render_node for gpu in whole if gpu.render_node),
         release_seconds=_RELEASE_SECONDS if leaving or launch.tried else 0,
         ports=(place.port, place.master_port) if plan.is_group and rank == 0 else (),
+        others_bytes=round((place.hardware.vram_gb - plan.spec.memory_gb + 1) * GIB) if plan.spec.memory_gb else 0,
         has_barrier=plan.is_group,
         address="" if rank else inner_origin(plan).removeprefix("http://"),
         restart=restart_policy(plan),
@@ -79,6 +81,7 @@ def own_labels(launch: Launch) -> dict[str, str]:
     """Beyond those of the plan's `command`."""
     plan = launch.plan
     labels = {"asked": launch.asked_digest, "request": plan.explanation.request, "restart": plan.spec.restart}
+    labels |= {"service": plan.placement.service, "declared": plan.placement.declared}
     return {PREFIX + key: value for key, value in labels.items() if value}
 
 

@@ -62,9 +62,14 @@ def launch_of(held: Reservation, hosts: Sequence[HostFacts]) -> Launch:
     head, host = ranks[0][0], ranks[0][1].host
     hardware = next((gpu.hardware for gpu in host.gpus if gpu.index in head.gpus), Hardware("unknown", "unknown", 0))
     spec = ServerSpec(
-        head.model_id, "", (Argument("--tensor-parallel-size", (str(head.tp or 1),)),), expose=head.expose
+        head.model_id,
+        "",
+        (Argument("--tensor-parallel-size", (str(head.tp or 1),)),),
+        expose=head.expose,
+        memory_gb=head.memory_gb,
     )
     plan = Plan(spec, Placement(head.name, hardware, tuple(_node(*pair) for pair in ranks), head.port or 0))
+    plan = plan.with_placement(service=head.service, declared=head.declared)
     jobs = tuple(Job(r.job or "", claimed=True, container="" if r.job else r.container_id or "") for r, _ in ranks)
     return Launch(plan, jobs=jobs, retry=False, hosts_not_named=head.node_count - len(ranks))
 

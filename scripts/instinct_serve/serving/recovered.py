@@ -21,6 +21,8 @@ _SETTING = re.compile(r"(VLLM|[NR]CCL|HSA|HIP|ROCM|(PY)?TORCH|AITER|HF_HUB|GPU|O
 
 def recovered(labelled: Plan, container: Described) -> Plan:
     """`labelled` is what the labels alone show."""
+    if labelled.spec.memory_gb and "serve" in container.command:  # it first waits for its turn
+        container = replace(container, command=container.command[container.command.index("serve") :])
     if container.command[:1] != ("serve",) or len(container.command) < 2:
         message = f"The container of {labelled.name} does not run `vllm serve`, so its settings cannot be read."
         raise Refusal("usage", message, fix="Use `up MODEL --replace` with all of its settings.")

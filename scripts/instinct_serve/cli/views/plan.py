@@ -92,6 +92,7 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("Weights", f"{plan['weight_memory_gb']} GiB" if plan["weight_memory_gb"] else "unknown"),
         ("Host", ", ".join(hosts) if all(hosts) else None),
         ("GPUs", f"{len(plan['gpus'])} x {plan['product']} (GPU {','.join(map(str, plan['gpus']))}){nodes}"),
+        ("Slice", f"{plan['memory_gb']:g} GiB of each GPU" if plan.get("memory_gb") else None),
         ("Layout", ", ".join(layout)),
         ("Context", f"{plan['max_model_len']:,} tokens" if plan["max_model_len"] else "the model's own"),
         ("Port", f"{plan['port']} on " + (f"{plan['expose']}, with a key" if "expose" in plan else "loopback")),

@@ -24,7 +24,8 @@ def docker_run(spec: ContainerSpec, node: Node) -> list[str]:
     words += ["-p", published_port(*spec.published)] if spec.published else ["--network=host"]
     words += each("-v", map(volume, spec.mounts))
     words += each("-e", [*(f"{name}={value}" for name, value in spec.env.items()), *spec.secret_names])
-    return [*words, *labels(spec.labels), "--entrypoint", "vllm", image_for(spec, node), *spec.command]
+    program, *first = spec.entrypoint
+    return [*words, *labels(spec.labels), "--entrypoint", program, image_for(spec, node), *first, *spec.command]
 
 
 def line_to_paste(spec: ContainerSpec, node: Node) -> str:

@@ -25,6 +25,7 @@ from instinct_serve.user_text import secret_values, without_values
 # The command substitution returns when the job has given its verdict and let go of its output.
 _DETACH = 'exec 3<&0; verdict=$(INSTINCT_JOB=$1 setsid sh -s "$1" <&3 3<&- 2>&1 &); printf "%s\\n" "$verdict"'
 _LEAST_SECONDS = 2
+_TURN_SECONDS = 1800  # a stop waits for a neighbour on its GPU that is starting
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Docker:
 
     def remove(self, job: Job, name: str, gently: bool = False, drain: str = "") -> None:
         keeper = source("inside/keeper.py") * gently
-        result = self._script("teardown.sh", job, self.node.owner, drain, keeper, timeout=300)
+        result = self._script("teardown.sh", job, self.node.owner, drain, keeper, timeout=300 + _TURN_SECONDS * gently)
         if not result.ok:
             where, why = self.node.target and self.node.target.label, result.stderr.strip()[-300:]
             message = f"{name} was not removed from {where}: {why or 'Docker does not answer'}."

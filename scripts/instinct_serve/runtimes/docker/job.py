@@ -72,7 +72,7 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
         "barrier_seconds": _BARRIER_SECONDS * before.has_barrier,
         "host_ports": " ".join(f"{port:04X}" for port in before.ports),
         "render_nodes": " ".join(path.rpartition("/")[2] for path in before.idle),
-        "busy_bytes": bundled("host_checks")["busy"]["used_mib"] << 20,
+        "busy_bytes": before.others_bytes or bundled("host_checks")["busy"]["used_mib"] << 20,
         "release_seconds": before.release_seconds,
     }
 
@@ -109,7 +109,7 @@ def _preflight(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -
     mounts = [Mount("hub", node.hub_cache, _CACHE_TO_READ, True), *(m for m in spec.mounts if m.read_only)]
     own = {OWNER: node.owner, JOB: job.id}
     asking = replace(spec, name=f"{job.id}-preflight", command=(), mounts=tuple(mounts), labels=own, published=None)
-    words = docker_run(asking, node)
+    words = docker_run(replace(asking, entrypoint=("vllm",)), node)
     words = [word for word in words[3:-3] if word != "--network=host" or not spec.published]
     repository = "" if is_folder(before.model) else f"{_CACHE_TO_READ}/models--{before.model.replace('/', '--')}"
     start = [node.engine.command, "run", "--rm", *words, "--entrypoint", "python3", image_for(spec, node)]

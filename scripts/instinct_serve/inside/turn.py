@@ -1,0 +1,28 @@
+"""python3 turn.py vllm serve ...: start only while no neighbour does, since vLLM measures the whole GPU."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import sys
+import time
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+for path in os.environ["INSTINCT_TURNS"].split():
+    turn = os.open(path, os.O_CREAT)
+    for second in range(3600):
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        if not second:
+            print("Waiting for its turn on the GPU", flush=True)
+        time.sleep(1)
+if os.fork():
+    os.execvp(sys.argv[1], sys.argv[1:])
+while True:  # the child keeps the turn until the server answers
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", 8000), 5) as server:
+        server.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        if b" 200" in server.recv(64):
+            break
+    time.sleep(0.5)
