@@ -41,6 +41,7 @@ def _main(argv: Sequence[str], default_format: str) -> NoReturn:
     result = _result_of(argv, as_text)
     reporter.close()
     code = EXIT_INTERRUPTED if result.get("error", {}).get("code") == "interrupted" else exit_code(result)
+    code = result.get("client_exit_code", code)
     try:
         _print(result, argv[0] if argv else "", as_text)
     except OSError as error:

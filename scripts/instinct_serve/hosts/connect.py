@@ -5,14 +5,14 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from instinct_serve import packages
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts import unreachable
 from instinct_serve.hosts.process import ProcessTransport
-from instinct_serve.hosts.session import Session, Transport
+from instinct_serve.hosts.session import Dial, Session, Transport
 from instinct_serve.hosts.target import Target
 from instinct_serve.shell import Shell
 
@@ -43,12 +43,16 @@ def open_shell(target: Target) -> Shell:
     """Returns at once. A connection that fails raises `host_unreachable` from the first run()."""
     if target.host is None:
         return Session(target.label, partial(ProcessTransport, ["/bin/sh"]), _no_local_shell)
+    return remote_shell(target, partial(dial, target))
+
+
+def remote_shell(target: Target, dialing: Dial) -> Shell:
     # With `StrictHostKeyChecking no`, ssh only warns of a changed key.
-    alarms = [unreachable.CHANGED_KEY]
-    return Session(target.label, partial(_dial, target), partial(unreachable.explain_openssh, target), alarms)
+    return Session(target.label, dialing, partial(unreachable.explain_openssh, target), [unreachable.CHANGED_KEY])
 
 
-def _dial(target: Target) -> Transport:
+def dial(target: Target, ssh_flags: Sequence[str] = ()) -> Transport:
+    """Log in with the target's backend, and start `sh`."""
     config = target.ssh_config
     if config and (os.path.isdir(config) or not os.access(config, os.R_OK)):
         why = f"the ssh_config file {config} " + ("cannot be read" if os.path.exists(config) else "does not exist")
@@ -62,9 +66,14 @@ def _dial(target: Target) -> Transport:
     if not ssh:
         fix = "Install the OpenSSH client, or use --ssh-backend paramiko."
         raise unreachable.unreachable(target, "there is no ssh command on this machine", fix)
+    return ProcessTransport([*ssh_command(target, ssh_flags), _START_SHELL])
+
+
+def ssh_command(target: Target, ssh_flags: Sequence[str] = ()) -> list[str]:
+    """Up to the destination. ssh keeps an option's first value, so `ssh_flags` win."""
     *flags, destination = target.ssh_words()
     options = [word for option in _OPENSSH_OPTIONS for word in ("-o", option)]
-    return ProcessTransport([ssh, "-T", *options, *flags, "--", destination, _START_SHELL])
+    return ["ssh", "-T", *ssh_flags, *options, *flags, "--", destination]
 
 
 def _no_local_shell(said: str) -> Refusal:

@@ -32,8 +32,8 @@ class ParamikoTransport:
         self._step = "ssh_config"
         with contextlib.ExitStack() as self._resources:
             try:
-                transport = self._reach(parse_address(target.host or ""))
-                self._channel = transport.open_session(timeout=connect_seconds)
+                self._transport = self._reach(parse_address(target.host or ""))
+                self._channel = self._transport.open_session(timeout=connect_seconds)
                 self._channel.exec_command(command)
             except ConfigError as error:
                 raise unreachable.bad_config(target, str(error)) from error
@@ -53,6 +53,13 @@ class ParamikoTransport:
     def close(self) -> None:
         with contextlib.suppress(OSError, EOFError):
             self._resources.close()
+
+    def forward(self, host: str, port: int) -> "_Forward":
+        """A connection to `host` that the SSH server makes. Raises OSError."""
+        try:
+            return _Forward(self._transport.open_channel("direct-tcpip", (host, port), ("", 0), timeout=self._seconds))
+        except (EOFError, paramiko.SSHException) as error:
+            raise OSError(getattr(error, "text", None) or str(error)) from error
 
     def _reach(self, address: Address, through: paramiko.Transport | None = None, depth: int = 0) -> paramiko.Transport:
         if depth > _MAX_JUMPS:
@@ -137,6 +144,24 @@ class ParamikoTransport:
             said = self._proxy_errors.read(8192).decode(errors="replace") + f"\n{said}"
         # A ProxyCommand is often ssh itself.
         return unreachable.explain_openssh(self._target, said)
+
+
+class _Forward:
+    def __init__(self, channel: paramiko.Channel) -> None:
+        self._channel = channel
+
+    def write(self, data: bytes) -> None:
+        self._channel.sendall(data)
+
+    def read_stdout(self) -> bytes:
+        return self._channel.recv(_CHUNK_BYTES)
+
+    def read_stderr(self) -> bytes:
+        return b""
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, EOFError):
+            self._channel.close()
 
 
 def _jump_address(text: str) -> Address:

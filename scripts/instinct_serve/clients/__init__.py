@@ -1,0 +1,1 @@
+"""Point coding agents and other clients at an endpoint."""
