@@ -1,4 +1,4 @@
-"""A vLLM --middleware: only /health answers without the key. The built-in check leaves /invocations open."""
+"""A vLLM --middleware: only /health and preflights need no key. The built-in check leaves /invocations open."""
 
 import hmac
 import os
@@ -21,7 +21,16 @@ class RequireKey:
             await send({"type": "http.response.body", "body": b"Unauthorized"})
 
     def admits(self, scope: Any) -> bool:
+        sent = dict(scope["headers"])
         if scope["type"] == "http" and scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
             return True
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        return bool(self.key) and scheme.lower() == b"bearer" and hmac.compare_digest(given, self.key)
+        if scope.get("method") == "OPTIONS" and {b"origin", b"access-control-request-method"} <= sent.keys():
+            return True  # the CORS layer answers these before any route
+        scheme, _, token = sent.get(b"authorization", b"").partition(b" ")
+        keys = token if scheme.lower() == b"bearer" else b"", sent.get(b"x-api-key", b"")
+        if not any(key and hmac.compare_digest(key, self.key) for key in keys):
+            return False
+        # The built-in check reads only a bearer.
+        others = [pair for pair in scope["headers"] if pair[0] != b"authorization"]
+        scope["headers"] = [*others, (b"authorization", b"Bearer " + self.key)]
+        return True

@@ -1,5 +1,6 @@
 """Warn of what is wrong with the user's own flags and variables. They are never changed."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 
@@ -38,6 +39,8 @@ def _about_flag(argument: Argument, given: set[str], version: Version | None) ->
     if danger := rules["dangerous"].get(flag) or rules["dangerous"].get(f"{flag} {argument.value}"):
         is_root = flag == "--allowed-local-media-path" and not (argument.value or "x").strip("/.")
         yield f"Your {flag} {danger}{', which is the whole container' * is_root}."
+    if flag == "--allowed-origins":
+        yield from _about_origins(" ".join(argument.values))
     field = argument.key.partition(".")[2]
     settings = {f"{flag}.{field}" if field else flag: argument.value}
     settings |= {f"{flag}.{name[:80]}": value for name, value in (json_object(argument) or {}).items()}
@@ -47,6 +50,19 @@ def _about_flag(argument: Argument, given: set[str], version: Version | None) ->
         yield from _cannot_run(name, value)
     if argument.value and spans(flag) and _PLUGINS.get(flag) not in given:
         yield from _about_choice(flag, argument.value[:80], version)
+
+
+def _about_origins(text: str) -> Iterator[str]:
+    example = """Write it as '["https://chat.example.com"]'."""
+    try:
+        origins = json.loads(text)
+    except (ValueError, RecursionError):
+        yield f"Your --allowed-origins is not JSON, so vLLM will not start. {example}"
+        return
+    if not isinstance(origins, list):
+        yield f"Your --allowed-origins is not a list, so vLLM may let in other origins than you mean. {example}"
+    elif not all(re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/*]+", str(origin)) for origin in origins):
+        yield f"Your --allowed-origins has what no browser sends, such as a path or a last slash. {example}"
 
 
 def _completions(written: str, version: Version | None) -> list[str]:
