@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from instinct_serve import invocation
 from instinct_serve.errors import Refusal
@@ -141,6 +141,17 @@ class Client:
             found.away[0][1].known |= found.to_dict()
             raise found.away[0][1]
         return found
+
+    def connect(
+        self, name: str, client: str, args: Sequence[str] = (), print_only: bool = False, stdout: IO[Any] | None = None
+    ) -> dict[str, Any]:
+        """Run a coding agent against an endpoint until it ends. `print_only` gives its settings, and runs nothing."""
+        from instinct_serve.clients.access import access_of
+        from instinct_serve.clients.catalog import kind_of
+        from instinct_serve.clients.connect import connect
+
+        kind = kind_of(client)
+        return connect(access_of(self.get(name).status()), kind.name, args, print_only, stdout)
 
     def forget(self, name: str) -> dict[str, Any]:
         """Stop what can be reached of an endpoint, and delete its record even if a host does not answer."""

@@ -38,7 +38,8 @@ def ask(host, name: str, client: str, question: str, *flags: object, env: cli.Ch
     if client in _SDK_CALLS:
         return _ask_sdk(host, name, client, question, flags, env)
     install(host, client)
-    args = one_question(host, client, question)
+    # --bare shortens the prompt further, and leaves out CLAUDE.md.
+    args = ["--bare"] * (client == "claude") + one_question(host, client, question)
     return host.run_script("serve", "connect", name, client, "--format", "text", *flags, "--", *args, env=env)
 
 

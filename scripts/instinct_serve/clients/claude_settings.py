@@ -11,13 +11,14 @@ from instinct_serve.clients.decide import matching
 from instinct_serve.errors import Refusal
 
 _MOST_BYTES = 2**20
+_MODES = ("defaultMode", "disableAutoMode", "disableBypassPermissionsMode")
 
 
-def limits(environ: Mapping[str, str], project: Path) -> dict[str, list[str]]:
-    """The user's and the project's `deny` and `ask` rules. What they forbid must stay forbidden."""
+def limits(environ: Mapping[str, str], project: Path) -> dict[str, Any]:
+    """The user's permission mode, and their and the project's `deny` and `ask` rules: these must still hold."""
     own = Path(environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
     roots = {project / ".claude" / name: project for name in ("settings.json", "settings.local.json")}
-    found: dict[str, list[str]] = {}
+    found = {key: value for key, value in _section(own / "settings.json", "permissions").items() if key in _MODES}
     for file, root in {**roots, own / "settings.json": own}.items():
         permissions = _section(file, "permissions")
         for verdict in ("deny", "ask"):

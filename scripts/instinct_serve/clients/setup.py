@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
+from typing import Any
 from urllib.parse import urlsplit
 
 
@@ -13,7 +14,7 @@ class Surroundings:
     profile: PurePath  # lasts, and is ours: a client may keep its history there
     folder: PurePath  # for this run's files
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
-    limits: Mapping[str, list[str]] = field(default_factory=dict)  # Claude Code's `deny` and `ask` rules
+    limits: Mapping[str, Any] = field(default_factory=dict)  # what is kept of Claude Code's `permissions`
 
 
 @dataclass(frozen=True)

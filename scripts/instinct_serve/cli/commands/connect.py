@@ -9,9 +9,7 @@ from typing import Any
 
 from instinct_serve.cli.options import add_name_arguments, client_for
 from instinct_serve.cli.text import Page
-from instinct_serve.clients.access import access_of
 from instinct_serve.clients.catalog import kind_of, kinds
-from instinct_serve.clients.connect import connect
 from instinct_serve.errors import Refusal
 
 EXAMPLES = (
@@ -31,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     kind = kind_of(options.client)
-    with client_for(options) as client:
-        access = access_of(client.get(options.name).status())
     # A program's stdout holds only its one JSON object.
-    result = connect(access, kind.name, options.vllm_args, options.print, None if options.as_text else sys.stderr)
+    stdout = None if options.as_text else sys.stderr
+    with client_for(options) as client:
+        result = client.connect(options.name, kind.name, options.vllm_args, options.print, stdout)
     if (code := result.get("client_exit_code")) and not options.as_text:
         result |= Refusal("client_failed", f"{kind.title} exited with {code}.", "Its output is on stderr.").to_json()
     return result
