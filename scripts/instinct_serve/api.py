@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from instinct_serve.estimate import Estimate
     from instinct_serve.hosts.facts import Host
     from instinct_serve.planning.facts import Facts
+    from instinct_serve.planning.sizing import Sizing
     from instinct_serve.runtimes.exports import Export
     from instinct_serve.serving.listing import Overview
 
@@ -188,6 +189,22 @@ class Client:
         from instinct_serve.estimate import estimate
 
         return estimate(request, vram_gb, vllm_version, self._only_host(), bool(self._named), self._connections)
+
+    def size(
+        self,
+        request: Request,
+        concurrency: int,
+        input_len: int = 1024,
+        output_len: int = 1024,
+        max_tpot_ms: float | None = None,
+    ) -> Sizing:
+        """The layouts and precisions for this workload, by predicted speed; those that need the fewest GPUs first."""
+        self._refuse_both(request.gpu)
+        targets = self._connect(self.targets if request.gpu is None else ())
+        from instinct_serve.models.speed import Workload
+        from instinct_serve.sizing import size
+
+        return size(request, Workload(concurrency, input_len, output_len), max_tpot_ms, targets, self._connections)
 
     def detect(self) -> dict[str, Any]:
         from instinct_serve.formats.reports import detected

@@ -46,8 +46,8 @@ START = {
 SLOW_KERNELS = ("dense_int4", "int4_experts", "compressed_attention")
 PULL_TO_START = 0.2
 OUTLIER = 0.15  # a log error beyond this counts less and less
-# The share of the errors that each range holds. The usual one holds more, since eight models show little variety.
-HELD = {"usual": 0.98, "doubtful": 0.8, "calibrated": 0.9, "calibrated_elsewhere": 0.9}
+# The share of the errors that each range holds.
+HELD = {"usual": 0.9, "doubtful": 0.8, "calibrated": 0.9, "calibrated_elsewhere": 0.9, "calibrated_doubtful": 0.9}
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +102,7 @@ def calibrated(ratios):
         groups[one.run.checkpoint.model_id, one.run.plan.placement.hardware].append(one)
     for one, other in ((a, b) for group in groups.values() for a in group for b in group if a is not b):
         kind = "calibrated" if one.run.plan == other.run.plan else "calibrated_elsewhere"
+        kind = "calibrated_doubtful" if one.work.doubts else kind
         found[kind].append(tuple(mine / theirs for mine, theirs in zip(ratios[one], ratios[other], strict=True)))
     return found
 
@@ -111,13 +112,17 @@ def range_of(ratios, kind):
     return [round(cuts[tail - 1], 2), round(cuts[-tail], 2)]
 
 
+def uncalibrated_ranges(ratios):
+    """A doubt can only widen the usual range."""
+    usual, doubtful = (range_of([r for p, r in ratios.items() if p.kind == k], k) for k in ("usual", "doubtful"))
+    return {"usual": usual, "doubtful": [min(usual[0], doubtful[0]), max(usual[1], doubtful[1])]}
+
+
 def held_by_others_range(ratios):
     """For each point, whether a range that was also made without its model holds it."""
-    ranges = {
-        (model, kind): range_of([r for p, r in ratios.items() if p.kind == kind and p.run.model != model], kind)
-        for model, kind in {(one.run.model, one.kind) for one in ratios}
-    }
-    return {one: low <= ratios[one][1] <= high for one in ratios for low, high in [ranges[one.run.model, one.kind]]}
+    models = {one.run.model for one in ratios}
+    ranges = {m: uncalibrated_ranges({p: r for p, r in ratios.items() if p.run.model != m}) for m in models}
+    return {one: low <= ratios[one][1] <= high for one in ratios for low, high in [ranges[one.run.model][one.kind]]}
 
 
 def report(name, ratios, held=()):
@@ -144,10 +149,9 @@ def main():
         report(name, [ratios[one] for one in group], [held[one] for one in group])
     for kind, found in kinds.items():
         report(kind, found)
-    kinds |= {kind: [ratios[one] for one in groups[kind]] for kind in ("usual", "doubtful")}
     result = {
         "constants": {name: float(f"{value:.3g}") for name, value in constants.items()},
-        "ranges": {kind: range_of(kinds[kind], kind) for kind in HELD},
+        "ranges": uncalibrated_ranges(ratios) | {kind: range_of(kinds[kind], kind) for kind in sorted(kinds)},
     }
     text = re.sub(r"\[\s+(\S+)\s+(\S+)\s+\]", r"[\1 \2]", json.dumps(result, indent=2)).removeprefix("{\n")
     print(text)

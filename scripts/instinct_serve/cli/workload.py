@@ -2,12 +2,8 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
 
 from instinct_serve.cli.parser import positive_float, positive_int
-
-if TYPE_CHECKING:
-    from instinct_serve.models.speed import Workload
 
 _FACTORS = {"": 1, "k": 1000, "K": 1024}
 
@@ -20,12 +16,6 @@ def add_workload_arguments(parser: argparse.ArgumentParser, concurrency: int | N
     add("--input-len", type=_count, default=1024, metavar="N", help="tokens in each prompt (default: 1024)")
     add("--output-len", type=_count, default=1024, metavar="N", help="tokens in each answer (default: 1024)")
     add("--max-tpot-ms", type=_ms, metavar="N", help="the most ms for each output token; 33 is 30 tokens a second")
-
-
-def workload_of(options: argparse.Namespace) -> "Workload":
-    from instinct_serve.models.speed import Workload
-
-    return Workload(options.concurrency, options.input_len, options.output_len)
 
 
 def _count(text: str) -> int:

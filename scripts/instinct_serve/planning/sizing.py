@@ -4,6 +4,7 @@ import bisect
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from instinct_serve.arguments import find
 from instinct_serve.errors import Refusal
@@ -58,6 +59,12 @@ class Sizing:
         """vLLM's own data parallelism gives the best choice. It would tie a MoE model's replicas together."""
         best = self.choices[0]
         return best.copies == 1 or (not best.has_experts and best.gpus <= self.gpus_in_a_node)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `size` prints, less `next`."""
+        from instinct_serve.formats.sizings import sizing_to_json
+
+        return sizing_to_json(self)
 
 
 def rank(

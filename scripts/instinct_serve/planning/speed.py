@@ -42,7 +42,8 @@ def speed_of(
         tpot_ms, throughput = tpot_ms * factors[0], throughput * factors[1]
         # A run in another layout answers every doubt but those about this layout.
         doubts = () if alike else tuple(one for one in work.doubts if all(one not in r.doubts for r in runs.values()))
-        kind = "calibrated" if alike else "doubtful" if doubts else "calibrated_elsewhere"
+        settled = "calibrated_doubtful" if kind == "doubtful" else "calibrated" if alike else "calibrated_elsewhere"
+        kind = "doubtful" if doubts else settled
     low, high = bundled("speed")["ranges"][kind]
     return Speed(
         tpot_ms=_rounded(tpot_ms),

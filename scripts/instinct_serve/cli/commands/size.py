@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from instinct_serve import invocation
 from instinct_serve.cli.options import add_plan_arguments, client_for, request_of, without
 from instinct_serve.cli.text import Page
-from instinct_serve.cli.workload import add_workload_arguments, workload_of
+from instinct_serve.cli.workload import add_workload_arguments
 
 if TYPE_CHECKING:
     from instinct_serve.planning.sizing import Sizing
@@ -28,13 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    from instinct_serve.sizing import size, sizing_to_json
-
+    workload = options.concurrency, options.input_len, options.output_len, options.max_tpot_ms
     with client_for(options) as client:
-        client._refuse_both(options.gpu)
-        targets = client._connect(client.targets if options.gpu is None else ())
-        sizing = size(request_of(options), workload_of(options), options.max_tpot_ms, targets, client._connections)
-    return sizing_to_json(sizing) | {"next": invocation.command("plan", *_plan_words(sizing, options))}
+        sizing = client.size(request_of(options), *workload)
+    return sizing.to_dict() | {"next": invocation.command("plan", *_plan_words(sizing, options))}
 
 
 def _plan_words(sizing: "Sizing", options: argparse.Namespace) -> list[str]:
