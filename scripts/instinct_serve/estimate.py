@@ -1,23 +1,30 @@
 """Predict a model's memory without downloading it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from instinct_serve.arguments import Argument, Arguments, layer
 from instinct_serve.errors import Refusal
+from instinct_serve.gather import configured
 from instinct_serve.hardware import GIB, Hardware, named_hardware
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.checkpoint import Checkpoint
+from instinct_serve.models.companions import ADAPTER, Companion, companion_on_host, companion_on_hub
 from instinct_serve.models.fit import Demand, EngineSettings, demand_of, settings_from
+from instinct_serve.models.lora import rank_of
 from instinct_serve.models.names import DEFAULT_MODEL, is_folder, normalize_model
 from instinct_serve.models.overhead import utilization
 from instinct_serve.models.parallel import split_problem
 from instinct_serve.models.sources import load_checkpoint
+from instinct_serve.planning.adapters import lora_arguments
+from instinct_serve.planning.companions import companion, draft_of
 from instinct_serve.planning.fit import FitCheck, check_fit
+from instinct_serve.planning.lora_modules import adapters_in
 from instinct_serve.planning.request import USER, Request
 from instinct_serve.planning.widening import as_loaded
 from instinct_serve.runtimes import inspect_host
+from instinct_serve.shell import Shell
 from instinct_serve.versions import Version, format_version, image_version, parse_version
 
 # No device is near this; a larger figure was given in MiB or bytes.
@@ -63,10 +70,12 @@ def estimate(
     is_named: bool,
     connections: Connections,
 ) -> Estimate:
+    request = configured(request, [target], connections)
     model = normalize_model(request.model or DEFAULT_MODEL)
     sizes = {"tensor": request.tp, "pipeline": request.pp, "data": request.dp}
     layout = [Argument(f"--{kind}-parallel-size", (str(size),), USER) for kind, size in sizes.items() if size]
-    arguments = layer(layout, request.arguments)
+    task = [Argument("--runner", ("pooling",), USER)] * (request.task not in (None, "chat"))
+    arguments = layer(layout, task, request.arguments)
     settings = settings_from(arguments, _version(version or request.image), request.variables)
     hardware = named_hardware(request.gpu) if request.gpu is not None else None
     if vram_gb:
@@ -82,12 +91,32 @@ def estimate(
     checkpoint = load_checkpoint(
         model, revision=request.revision, offline=request.offline, shell=shell, hub_cache=request.hf_cache
     )
+    draft = _read(draft_of(arguments, request.binds), request, shell)
+    checkpoint = replace(checkpoint, draft=draft)
+    if adapters := adapters_in(arguments):
+        read = {name: _read(companion(ADAPTER, one, request.binds), request, shell) for name, one in adapters.items()}
+        ranks = {name: rank_of(found.config) if found else 0 for name, found in read.items()}
+        engine = layer(arguments, lora_arguments(ranks, arguments))
+        settings = settings_from(engine, settings.vllm_version, request.variables)
     widened: tuple[str, ...] = ()
     if hardware:
         checkpoint, widened = as_loaded(checkpoint, hardware, settings.vllm_version, request.variables)
     demand = demand_of(checkpoint, settings, *([hardware.vram_gb] if hardware else []))
     check = check_fit(checkpoint, hardware, settings, bool(settings.max_model_len)) if hardware else FitCheck()
     return Estimate(checkpoint, arguments, settings, demand, check, widened)
+
+
+def _read(wanted: Companion | None, request: Request, shell: Shell | None) -> Checkpoint | None:
+    """None where an allowance must stand in for it."""
+    if wanted is None:
+        return None
+    try:
+        held = companion_on_host(wanted, shell, request.hf_cache, request.model)
+        return held or companion_on_hub(wanted, request.offline)
+    except Refusal as refusal:
+        if refusal.code == "host_unreachable":
+            raise
+        return None
 
 
 def _version(text: str | None) -> Version | None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,16 +13,21 @@ from instinct_serve.errors import Refusal
 from instinct_serve.formats.fixes import remembered_fixes
 from instinct_serve.hardware import GIB
 from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.paths import look_at, read_file
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.checkpoint import Checkpoint, Unreadable
+from instinct_serve.models.companions import Companion, companion_on_host, companion_on_hub
 from instinct_serve.models.hub import load_client
 from instinct_serve.models.names import DEFAULT_MODEL, is_folder
 from instinct_serve.models.sources import from_host, from_hub, load_checkpoint
 from instinct_serve.models.token import hub_token
+from instinct_serve.planning.companions import companions_of
+from instinct_serve.planning.config_file import with_config
 from instinct_serve.planning.explain import with_suggestions
 from instinct_serve.planning.facts import Facts, HostFacts, Missing
+from instinct_serve.planning.host_files import paths_to_check
 from instinct_serve.planning.plan import Plan
-from instinct_serve.planning.request import Request, checked
+from instinct_serve.planning.request import Request, checked, typed
 from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.recipes.catalog import load_catalog
 from instinct_serve.runtimes import inspect_host
@@ -29,8 +35,19 @@ from instinct_serve.runtimes import inspect_host
 Decision = TypeVar("Decision")
 
 
-def completed(request: Request, targets: Sequence[Target]) -> Request:
+def configured(request: Request, targets: Sequence[Target], connections: Connections | None = None) -> Request:
+    """With the settings of vLLM's --config file, which lies on the first host."""
+
+    def read(path: str, most_bytes: int) -> bytes | None:
+        with nullcontext(connections) if connections else closing(Connections()) as opened:
+            return read_file(opened.to(targets[0] if targets else None), path, most_bytes)
+
+    return with_config(typed(request), read)
+
+
+def completed(request: Request, targets: Sequence[Target], connections: Connections | None = None) -> Request:
     """The request, checked, with what this machine adds: the default model, a Hub mirror and the working folder."""
+    request = configured(request, targets, connections)
     if endpoint := os.environ.get("HF_ENDPOINT", "").strip():
         # A mirror's address may hold a password.
         request = replace(request, env={"HF_ENDPOINT": None if "@" in endpoint else endpoint, **request.env})
@@ -60,7 +77,13 @@ def gather_for(plan: Plan, targets: Sequence[Target], connections: Connections) 
     spec, offline = plan.spec, plan.placement.offline
     request = Request(spec.model, hf_cache=spec.hf_cache, vllm_args=render(spec.arguments), offline=offline)
     gatherer = Gatherer(request, targets, connections, with_recipes=False)
-    gatherer.answer(lambda facts: facts.need(spec.model))
+
+    def need_all(facts: Facts) -> None:
+        facts.need(spec.model)
+        facts.need_companions(*companions_of(spec))
+        facts.need_paths(*paths_to_check(spec))
+
+    gatherer.answer(need_all)
     return gatherer.facts
 
 
@@ -90,13 +113,41 @@ class Gatherer:
             self.facts = replace(self.facts, launched={one.jobs[0].id: one.plan for one in records.named()})
 
     def answer(self, decide: Callable[[Facts], Decision]) -> Decision:
-        """Decide, gathering each checkpoint that the decision turns out to need."""
+        """Decide, gathering each checkpoint and path that the decision turns out to need."""
         while True:
             try:
                 return decide(self.facts)
             except Missing as missing:
                 for model, reading in [(model, self._start_reading(model)) for model in missing.models]:
                     self._add(model, reading)
+                for wanted in missing.companions:
+                    self._add_companion(wanted)
+                if missing.paths:
+                    self._add_paths(missing.paths)
+
+    def _add_paths(self, paths: Sequence[str]) -> None:
+        targets = self._targets or [Target()]
+        seen = background.each(lambda target: look_at(self._connections.to(target), target.label, paths), targets)
+        found = {path: tuple(on_host[path] for on_host in seen) for path in paths}
+        self.facts = replace(self.facts, paths={**self.facts.paths, **found})
+
+    def _add_companion(self, wanted: Companion) -> None:
+        asked, hosts = self._request, self.facts.hosts
+        found: Checkpoint | Refusal
+        try:
+            shells = [self._connections.to(target) for target in self._targets or [Target()]]
+            held = [companion_on_host(wanted, shell, asked.hf_cache, asked.model) for shell in shells]
+            hosts = tuple(
+                replace(one, companions=one.companions | {wanted}) if copy else one
+                for one, copy in zip(hosts, held, strict=False)
+            )
+            # Only the Hub lists the files for a host that lacks them.
+            found = (all(held) and held[0]) or companion_on_hub(wanted, asked.offline)
+        except Refusal as refusal:
+            if refusal.code == "host_unreachable":
+                raise
+            found = refusal
+        self.facts = replace(self.facts, hosts=hosts, companions={**self.facts.companions, wanted: found})
 
     def _add(self, model: str, reading: Future[Checkpoint]) -> None:
         found: Checkpoint | Refusal

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from instinct_serve.api import Client
 from instinct_serve.cli.parser import one_line, positive_int
+from instinct_serve.errors import Refusal
 from instinct_serve.hosts.target import BACKENDS
 from instinct_serve.models.names import DEFAULT_MODEL
 from instinct_serve.progress import report
@@ -70,6 +71,9 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_
     add("--name", help="container name (default: vllm-<model>)")
     add("--image", metavar="REF", help="the vLLM image (default: the recipe's, or the newest stable one)")
     add("--hf-cache", type=one_line, metavar="DIR", help="the model cache on the host")
+    add("--task", type=str.lower, choices=("chat", "embed", "rerank"), help="what it serves (default: chat)")
+    add("--lora", action="append", default=[], metavar="NAME=ID_OR_FOLDER", help="also serve this LoRA adapter")
+    add("--mount", action="append", default=[], metavar="HOST[:CONTAINER][:rw]", help="a path of the host for vLLM")
     add("--env", action="append", default=[], metavar="K=V", help="a variable for vLLM; K alone passes on a secret")
     add("--enable", **features, help="turn on a feature of the recipe")
     add("--disable", **features, help="turn one off, such as tool_calling")
@@ -106,7 +110,17 @@ def request_of(options: argparse.Namespace) -> "Request":
     pairs = [pair.lstrip().partition("=") for pair in options.env]
     env = {name: None for name, _, _ in pairs} | {name: value for name, equals, value in pairs if equals}
     # An empty MODEL, as from an unset variable, must not pass for none.
-    return replace(Request(**given), env=env, model="" if options.model is None else options.model or " ")
+    model = "" if options.model is None else options.model or " "
+    return replace(Request(**given), env=env, model=model, lora=_adapters(options.lora))
+
+
+def _adapters(pairs: Sequence[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, equals, source in (pair.partition("=") for pair in pairs):
+        if not equals or adapters.setdefault(name.strip(), source) != source:
+            message = "--lora takes NAME=ID_OR_FOLDER, and each name once."
+            raise Refusal("usage", message, fix="For example: --lora tickets=/data/adapters/tickets")
+    return adapters
 
 
 def without(argv: Sequence[str], switches: Collection[str], valued: Collection[str]) -> list[str]:

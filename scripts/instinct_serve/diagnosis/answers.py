@@ -77,6 +77,13 @@ def judge(body_text: str) -> Verdict:
     return Verdict("right" if _PARIS.search(answer or thought) else "wrong", text)
 
 
+def judge_adapter(body_text: str) -> Verdict:
+    """An adapter may be trained to answer in digits or code, so only one character over and over is a fault."""
+    verdict = judge(body_text)
+    is_stuck = not _first_choice(body_text) or re.fullmatch(r"(.)\1{7,}\W*", verdict.text) is not None
+    return Verdict("wrong", verdict.text) if verdict.kind == "garbled" and not is_stuck else verdict
+
+
 def tool_question(served_name: str, max_tokens: int = _TOOL_TOKENS) -> Request:
     """The choice is left to the model: a forced call would bypass the parser that is being tried."""
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

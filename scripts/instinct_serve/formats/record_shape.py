@@ -12,6 +12,8 @@ from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
 from instinct_serve.models.settings import settings_from
+from instinct_serve.planning.binds import Bind
+from instinct_serve.planning.lora_modules import adapters_in
 from instinct_serve.planning.plan import Explanation, KnownFault, Node, Placement, Plan, ServerSpec
 from instinct_serve.runtimes.seam import Job
 
@@ -21,7 +23,8 @@ _KEYS: dict[type, str] = {
     Launch: "id jobs asked_digest state retry tried hosts_not_named activity active_at proof=checks failure "
     "start_seconds",
     ServerSpec: "model_id=model image arguments env env_origins passed_env expose hf_cache compile_cache restart "
-    "memory_gb",
+    "memory_gb task mounts",
+    Bind: "source target writable named",
     Placement: "name hardware nodes port master_port pinned replaces replaces_ids kept_secrets rotates_key service "
     "declared",
     Explanation: "variant recipe precision precision_reason weight_memory_gb bytes_read_per_token max_model_len fit "
@@ -36,7 +39,7 @@ _KEYS: dict[type, str] = {
     Target: "host ssh_config backend",
 }
 _HOLDS = {"jobs": Job, "arguments": Argument, "changes": Change, "hardware": Hardware, "nodes": Node, "target": Target}
-_HOLDS |= {"known_faults": KnownFault}
+_HOLDS |= {"known_faults": KnownFault, "mounts": Bind}
 _PARTS = {"spec": ServerSpec, "placement": Placement, "explanation": Explanation}
 
 
@@ -74,6 +77,7 @@ def launch_from_json(stored: Any) -> Launch:
     plans |= {"before": _plan_fields(stored["before"])} if stored.get("before") else {}
     launch = shapes.read(Launch, _fields(Launch, stored) | plans)
     settings_from(launch.plan.spec.arguments, None)
+    adapters_in(launch.plan.spec.arguments)
     shapes.read(float, (launch.plan.explanation.fit or {}).get("remaining_for_kv_gb", 0), "fit")
     is_explained = {"code", "cause", "message", "evidence", "fix"} <= launch.failure.keys()
     has_state = launch.state in ("starting", "ready", "failed") and is_explained >= (launch.state == "failed")

@@ -18,6 +18,7 @@ from instinct_serve.hosts.target import BACKENDS, Target, normalise_host
 from instinct_serve.models.names import normalize_model
 from instinct_serve.models.settings import settings_from
 from instinct_serve.planning import request
+from instinct_serve.planning.binds import read_bind
 from instinct_serve.planning.container import arguments_of
 from instinct_serve.planning.plan import (
     DEFAULT_MASTER_PORT,
@@ -75,6 +76,9 @@ class _Plan(_Node):
     passed_env: tuple[str, ...] = ()
     hf_cache: str | None = None
     memory_gb: float | None = None
+    task: str = "chat"
+    adapters: tuple[str, ...] = ()
+    mount: tuple[str, ...] = ()
     no_compile_cache: bool = False
     replaces: tuple[str, ...] = ()
     replaces_ids: tuple[str, ...] = ()
@@ -169,6 +173,8 @@ def _plan(data: dict[str, Any]) -> Plan:
         compile_cache=not saved.no_compile_cache,
         restart=saved.restart,
         memory_gb=saved.memory_gb,
+        task=saved.task,
+        mounts=tuple(map(read_bind, saved.mount)),
     )
     placement = Placement(
         name=saved.name,
@@ -236,6 +242,12 @@ def _check_agreement(plan: Plan, saved: _Plan, given: Arguments) -> None:
         engine.max_model_len or saved.fit.get("native_max_model_len")
     ) != saved.max_model_len and not engine.auto_length:
         raise ValueError("max_model_len differs from --max-model-len in vllm_args")
+    if spec.task not in request.TASKS or (spec.task != "chat" and not engine.pooling):
+        raise ValueError(f"task is not one of {', '.join(request.TASKS)}, or differs from --runner in vllm_args")
+    if saved.adapters not in ((), spec.adapters):
+        raise ValueError("adapters differs from --lora-modules in vllm_args")
+    if find(spec.arguments, "--config"):
+        raise ValueError("vllm_args holds --config, which only `plan` reads")
     if spec.memory_gb is not None and (
         plan.is_group
         or engine.kv_cache_memory_bytes

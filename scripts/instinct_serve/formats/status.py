@@ -79,6 +79,7 @@ class Status:
             "gpus": [*plan.nodes[0].gpus],
             "port": plan.placement.port or None,
             **({"memory_gb": plan.spec.memory_gb} if plan.spec.memory_gb else {}),
+            **({"task": plan.spec.task} if plan.spec.task != "chat" else {}),
         }
         vitals: dict[str, Any] = {"health": self.health, "restarts": self.restarts, "metrics": self.metrics}
         vitals |= {"last_crash": self.last_crash} if self.last_crash else {}
@@ -100,6 +101,8 @@ class Status:
             "changes": changes_to_json(plan.explanation.changes),
             "warnings": list(self.warnings),
         }
+        if plan.spec.adapters:
+            result["adapters"] = list(plan.spec.adapters)
         if plan.explanation.differences:
             result["differences"] = list(plan.explanation.differences)
         if plan.is_group:
@@ -130,7 +133,7 @@ class Status:
             **({"tunnel": _tunnel(plan, head)} if head.host else {}),
             **_picked(checks, "answer", "tool_call_parsed", "checks", "verified_tokens"),
             "kv_cache": {
-                "predicted_gb": fit.get("remaining_for_kv_gb"),
+                "predicted_gb": fit.get("remaining_for_kv_gb") if fit.get("kv_cache_tokens") != 0 else None,
                 "logged_gb": checks.get("logged_gb"),
                 "predicted_tokens": fit.get("kv_cache_tokens"),
                 "logged_tokens": checks.get("logged_tokens"),
@@ -138,13 +141,21 @@ class Status:
             "warnings": warnings,
         }
 
+    def _example(self) -> tuple[str, dict[str, Any]]:
+        plan = self.launch.plan
+        if plan.spec.task == "embed":
+            return "/v1/embeddings", {"input": "Hello"}
+        if plan.spec.task == "rerank":
+            return "/v1/rerank", {"query": "Where is Paris?", "documents": ["Cats purr.", "Paris is in France."]}
+        chat, most = self.launch.checks.get("chat", True), min(512, (plan.explanation.max_model_len or 1024) // 2)
+        prompt = {"messages": [{"role": "user", "content": "Hello"}]} if chat else {"prompt": "Hello"}
+        return f"/v1/{'chat/' if chat else ''}completions", {**prompt, "max_tokens": most}
+
     def _curl(self) -> str:
         """Runs as printed on the user's machine. printf is built into the shell, so no process list shows the key."""
         plan, head, key = self.launch.plan, self.launch.targets[0], self.api_key
-        chat, most = self.launch.checks.get("chat", True), min(512, (plan.explanation.max_model_len or 1024) // 2)
-        prompt = {"messages": [{"role": "user", "content": "Hello"}]} if chat else {"prompt": "Hello"}
-        url = f"{host_origin(plan)}/v1/{'chat/' if chat else ''}completions"
-        body = json.dumps({"model": self.served_model_name, **prompt, "max_tokens": most})
+        path, fields = self._example()
+        url, body = host_origin(plan) + path, json.dumps({"model": self.served_model_name, **fields})
         headers = ["-H", "Content-Type: application/json", *(["-H", "@-"] if key else [])]
         line = shlex.join(["curl", "-sS", "--noproxy", "*", url, *headers, "-d", body])
         if head.host:

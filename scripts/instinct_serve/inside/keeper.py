@@ -17,6 +17,13 @@ STATE = "/tmp/instinct-health.json"
 PASS_SECONDS, DRAIN_SECONDS, IDLE_PASS_SECONDS, TURN_SECONDS = 20, 60, 300, 1800
 # How long an engine may owe a token and show no progress. One that computes may be building a kernel.
 HUNG_SECONDS = {"stopped": 30, "idle": 120, "computing": 600, "compiling": float("inf")}
+TASK = os.environ.get("INSTINCT_TASK")  # embed or rerank, which generate no token
+WORK = "prompt_tokens_total" if TASK else "generation_tokens_total"
+PASSES: Any = {
+    None: ("/v1/completions", {"prompt": "Hi", "max_tokens": 1}),
+    "embed": ("/v1/embeddings", {"input": "Hi"}),
+    "rerank": ("/v1/rerank", {"query": "Hi", "documents": ["Hi"]}),
+}
 PROGRESS = ("prompt_tokens_total", "generation_tokens_total", "kv_cache_usage_perc", "gpu_cache_usage_perc")
 
 
@@ -52,10 +59,10 @@ def in_flight(figures: "dict[str, float]") -> float:
     return figures.get("num_requests_running", 0) + figures.get("num_requests_waiting", 0)
 
 
-def model_card() -> Any:
+def model_cards() -> Any:
     with contextlib.suppress(ValueError, LookupError, TypeError):
-        return json.loads(call("/v1/models")[1])["data"][0]
-    return {}
+        return json.loads(call("/v1/models")[1])["data"] or [{}]
+    return [{}]
 
 
 def forward_pass(before: "dict[str, float]") -> str:
@@ -63,8 +70,9 @@ def forward_pass(before: "dict[str, float]") -> str:
     if before.get("asleep") or re.search(r":\s*true", call("/is_paused")[1] * ("VLLM_SERVER_DEV_MODE" in os.environ)):
         return "asleep"
     statuses: list[int] = []
-    body = {"model": model_card().get("id"), "prompt": "Hi", "max_tokens": 1}
-    asking = threading.Thread(target=lambda: statuses.append(call("/v1/completions", body, PASS_SECONDS)[0]))
+    path, fields = PASSES[TASK]
+    body = {"model": model_cards()[0].get("id"), **fields}
+    asking = threading.Thread(target=lambda: statuses.append(call(path, body, PASS_SECONDS)[0]))
     asking.daemon = True
     asking.start()
     for second in range(PASS_SECONDS + 1):
@@ -131,9 +139,9 @@ def health() -> None:
     if call("/health")[0] != 200:
         sys.exit("/health does not answer")
     figures = metrics()
-    if figures.get("generation_tokens_total") and progress(figures) != state.get("progress"):
+    if figures.get(WORK) and progress(figures) != state.get("progress"):
         outcome = "busy"
-    elif "generation_tokens_total" not in figures or not (state.get("worked") or figures["generation_tokens_total"]):
+    elif WORK not in figures or not (state.get("worked") or figures[WORK]):
         return  # without counters, hung and busy look alike
     elif is_wanted or in_flight(figures) or "silent" in state or now - state.get("tried_at", 0) > IDLE_PASS_SECONDS:
         outcome = forward_pass(figures)

@@ -33,6 +33,8 @@ class Layout:
     warning: str | None = None
 
     def describe(self) -> str:
+        if not self.layers:
+            return "none (an encoder)"
         if self.margin:
             return "unknown (upper figure)"
         return ", ".join(f"{count} {name}" for name, count in Counter(layer.name for _, layer in self.layers).items())
@@ -42,7 +44,9 @@ class _NotUnderstood(Exception):
     """Carries the reason."""
 
 
-def layout_of(shape: Shape, settings: EngineSettings) -> Layout:
+def layout_of(shape: Shape, settings: EngineSettings, draft: Shape | None = None) -> Layout:
+    if settings.pooling and shape.is_encoder:
+        return Layout((), shape.layers)
     is_listed = shape.model_type in bundled("memory")["known_model_types"]
     try:
         if not is_listed and (signs := [key for key, value in shape.values.items() if value and _is_sign(key)]):
@@ -58,7 +62,7 @@ def layout_of(shape: Shape, settings: EngineSettings) -> Layout:
             "The cache figures are an upper estimate: vLLM will probably hold more tokens."
         )
         return Layout(_ceiling(shape, settings), shape.layers, _UNKNOWN_MARGIN, warning)
-    layers += [(shape.layers - 1, layer) for layer in _draft_layers(shape, settings)]
+    layers += [(shape.layers - 1, layer) for layer in _draft_layers(shape, settings, draft)]
     doubt = (
         f"Model type {shape.model_type[:40]!r} is unknown. Its config shows only ordinary attention, "
         "so the cache is sized as that; compare it with the figure that vLLM logs."
@@ -181,8 +185,13 @@ def _recurrent(shape: Shape) -> Recurrent:
     )
 
 
-def _draft_layers(shape: Shape, settings: EngineSettings) -> list[Layer]:
-    """A separate drafter's config is not read; most have one layer like the target's."""
+def _draft_layers(shape: Shape, settings: EngineSettings, draft: Shape | None) -> list[Layer]:
+    """Where a separate drafter's config was not read: most have one layer like the target's."""
+    if draft and draft.heads:
+        is_latent = draft.size("kv_lora_rank") and _has_latent_cache(draft)
+        return [
+            LatentAttention(_latent_size(draft)) if is_latent else Attention(draft.kv_heads, draft.head_dim)
+        ] * draft.layers
     if not settings.drafter or not shape.heads:
         return []
     count = (shape.draft_layers if settings.drafter == "own" else 0) or 1

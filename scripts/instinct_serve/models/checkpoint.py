@@ -24,6 +24,7 @@ class Checkpoint:
     special_tokens: frozenset[str] | None = None  # None if unknown
     chat_template: str | None = None  # "" if it has none, None if unknown
     mount_root: str | None = None  # for a folder of links that lead out of it: the folder that holds their targets too
+    draft: "Checkpoint | None" = None  # the second checkpoint that a plan speculates with
 
     @property
     def shape(self) -> Shape:
@@ -46,6 +47,11 @@ class Checkpoint:
         """The config names code of its own, and its type is not one that loads without it."""
         is_built_in = self.config.get("model_type") in bundled("memory")["loads_without_remote_code"]
         return bool(section(self.config, "auto_map")) and not is_built_in
+
+    @property
+    def has_pooling_module(self) -> bool:
+        """Sentence Transformers saved it as an embedder, whatever its architecture."""
+        return any(name.endswith("_Pooling/config.json") for name, _ in self.files)
 
     @property
     def is_moe(self) -> bool:

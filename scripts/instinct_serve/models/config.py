@@ -11,7 +11,14 @@ from instinct_serve.files import bundled
 
 MAX_LAYERS = 1024
 MAX_NESTING = 32
-_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config", "lm_config")
+_TEXT_SECTIONS = (
+    "thinker_config",
+    "text_config",
+    "llm_config",
+    "language_config",
+    "lm_config",
+    "transformer_layer_config",
+)
 _LENGTH_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions"),
     *("max_sequence_length", "max_seq_length", "seq_len"),
@@ -147,6 +154,16 @@ class Shape:
     @property
     def draft_layers(self) -> int:
         return min(self.size("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"), MAX_LAYERS)
+
+    @property
+    def width(self) -> int:
+        """Of a dense feed-forward layer."""
+        return self.size("intermediate_size") or 4 * self.hidden
+
+    @property
+    def is_encoder(self) -> bool:
+        both_ways = self.values.get("is_causal") is False or self.values.get("use_bidirectional_attention") is True
+        return both_ways or self.model_type in bundled("memory")["encoder_model_types"]
 
     @property
     def embedding_bytes(self) -> int:

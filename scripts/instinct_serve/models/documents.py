@@ -3,10 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from instinct_serve.errors import Refusal
 from instinct_serve.models.config import Shape, Unreadable, from_mistral_params, json_object, section, sized_shape
 
 MAX_BYTES = 8 * 2**20
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+SENTENCE_CONFIG = "sentence_bert_config.json"
 
 
 def parse_config(model_id: str, name: str, text: str) -> dict[str, Any]:
@@ -20,6 +22,14 @@ def parse_config(model_id: str, name: str, text: str) -> dict[str, Any]:
     config = from_mistral_params(config) if name == "params.json" else config
     sized_shape(model_id, config)
     return config
+
+
+def parse_adapter_config(model_id: str, text: str) -> dict[str, Any]:
+    try:
+        return json_object(text)
+    except ValueError as error:
+        message = f"The adapter_config.json of {model_id} cannot be read: {error}."
+        raise Refusal("bad_adapter", message, "Save the adapter again, or download it again.") from None
 
 
 def optional_json(text: str | None) -> dict[str, Any] | None:
@@ -53,3 +63,13 @@ def with_quantizer(config: dict[str, Any], text: str | None) -> dict[str, Any]:
     """Older ModelOpt checkpoints state their precision only in hf_quant_config.json."""
     stated = optional_json(text)
     return {**config, "quantization_config": stated} if stated and not config.get("quantization_config") else config
+
+
+def with_input_limit(
+    config: dict[str, Any], sentence_config: str | None, tokenizer: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """vLLM takes an embedder's or a reranker's longest input from these files, where they state one."""
+    limit = Shape(optional_json(sentence_config) or {}).size("max_seq_length")
+    if not limit and config.get("position_embedding_type") == "absolute":
+        limit = min(Shape(tokenizer or {}).size("model_max_length"), Shape(config).size("max_position_embeddings"))
+    return {**config, "model_max_length": limit} if limit else config

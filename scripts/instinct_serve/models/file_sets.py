@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import shlex
 from collections.abc import Collection, Iterable, Mapping
 
 from instinct_serve.errors import Refusal
@@ -17,8 +18,20 @@ _FORMATS = (
 INDEXES = tuple(index for _, index in _FORMATS if index)
 _NOT_WEIGHTS = ("training_args.bin", "optimizer.*", "scheduler.*", "scaler.*", "adapter_model.*", "openvino_*")
 _VOCABULARIES = ("tokenizer.json", "tekken*.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken", "tokenizer.jsonl")
-_COMPANIONS = ("*.json", "*.jinja", "*.py", "merges.txt", "additional_chat_templates/*.jinja", *_VOCABULARIES)
+# Sentence Transformers keeps its pooling and its projections in numbered folders.
+_MODULES = ("[0-9]_*/config.json", "[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin")
+_COMPANIONS = (
+    "*.json",
+    "*.jinja",
+    "*.py",
+    "merges.txt",
+    "additional_chat_templates/*.jinja",
+    *_VOCABULARIES,
+    *_MODULES,
+)
 _NOT_COMPANIONS = ("*.index.json", "trainer_state.json", "*_results.json")
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _SHARD = re.compile(r"(.*?)[-_](\d+)-of-(\d+)\.\w+")
 
 
@@ -61,7 +74,19 @@ def config_name(names: Collection[str]) -> str | None:
 
 
 def is_adapter(names: Collection[str]) -> bool:
-    return "adapter_config.json" in names and not any(weight_candidates(names))
+    return ADAPTER_CONFIG in names and not any(weight_candidates(names))
+
+
+def adapter_weights(model_id: str, sizes: Mapping[str, int]) -> str:
+    """The file that vLLM loads. Raises a Refusal if the files are no adapter."""
+    weights = next((name for name in _ADAPTER_WEIGHTS if sizes.get(name)), None)
+    if weights and ADAPTER_CONFIG in sizes:
+        return weights
+    lacking = _ADAPTER_WEIGHTS[0] if ADAPTER_CONFIG in sizes else ADAPTER_CONFIG
+    fix = "Name the folder or repository that PEFT saved."
+    if config_name(sizes):
+        fix = "It holds a whole model, so name it as the model and leave out --lora."
+    raise Refusal("bad_adapter", f"{model_id} is no LoRA adapter: it has no {lacking}.", fix)
 
 
 def adapter_refusal(model_id: str, base: object) -> Refusal:
@@ -69,7 +94,7 @@ def adapter_refusal(model_id: str, base: object) -> Refusal:
     return Refusal(
         "not_a_chat_model",
         f"{model_id} holds only an adapter for {named}, not a whole model.",
-        f"Serve {named} and add: -- --enable-lora --lora-modules adapter={model_id}",
+        f"Serve {named} and add: --lora {shlex.quote(f'adapter={model_id}')}",
     )
 
 

@@ -35,6 +35,8 @@ __all__ = [
 ]
 
 ROOMY_GB, LEAST_GB = 6, 2
+# An embedder or a reranker holds an input only while it reads it, and an encoder holds none.
+_POOLING_ROOM_GB, _ENCODER_ROOM_GB = (1, 0.25), (0.5, 0.01)
 _TP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _LENGTH_STEP = 1024
 _MOE_GROWTH = 0.35
@@ -78,12 +80,14 @@ class Fit:
 
 def demand_of(checkpoint: Checkpoint, settings: EngineSettings, vram_gb: float = LARGE_GPU_GB) -> Demand:
     shape = sized_shape(checkpoint.model_id, checkpoint.config, settings.hf_overrides)
-    layout = layout_of(shape, settings)
+    layout = layout_of(shape, settings, checkpoint.draft.shape if checkpoint.draft else None)
     native = shape.native_length(settings.has("yarn_is_scaled_already"))
     length = settings.max_model_len or native
     warnings = [layout.warning] if layout.warning else []
     if length > native and not settings.allow_long:
         warnings.append(f"vLLM refuses a length of {length:,}: the model's own limit is {native:,} tokens.")
+    if not layout.layers:
+        return Demand(layout, native, length, 0, 0, tuple(warnings))
     if checkpoint.quantization.has_fp8_cache and settings.kv_cache_dtype == "auto":
         warnings.append("The checkpoint asks for an FP8 cache. It is counted in 16 bits; vLLM may hold twice as much.")
     request_bytes = pool_for(layout, settings, vram_gb).request_bytes(length)
@@ -102,6 +106,8 @@ def _growth_per_token(checkpoint: Checkpoint, settings: EngineSettings) -> int:
 def cache_tokens(checkpoint: Checkpoint, settings: EngineSettings, cache_bytes: int, vram_gb: float) -> int:
     """What vLLM would log as "GPU KV cache size" for a cache of `cache_bytes` on each GPU."""
     demand = demand_of(checkpoint, settings, vram_gb)
+    if not demand.layout.layers:
+        return 0
     pool = pool_for(demand.layout, settings, vram_gb)
     length = pool.longest(cache_bytes, demand.max_model_len) if settings.auto_length else demand.max_model_len
     return pool.logged_tokens(cache_bytes, length) if length else 0
@@ -133,6 +139,8 @@ class Capacity:
 def capacity_of(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, gfx: str | None) -> Capacity | None:
     """None if the cache's layout is unknown, or there is no room for one."""
     demand = demand_of(checkpoint, settings, vram_gb)
+    if not demand.layout.layers:
+        return None
     pool = pool_for(demand.layout, settings, vram_gb)
     cache_bytes = int(_room(checkpoint, vram_gb, settings, gfx).cache_gb * GIB)
     if pool.margin or not pool.requests(cache_bytes, 1):
@@ -142,13 +150,22 @@ def capacity_of(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings
     return Capacity(blocks, pool.logged_tokens(cache_bytes, demand.max_model_len), most)
 
 
-def _verdict(cache_gb: float) -> str:
-    return "go" if cache_gb >= ROOMY_GB else "tight" if cache_gb >= LEAST_GB else "no"
+def _wanted_room(checkpoint: Checkpoint, settings: EngineSettings) -> tuple[float, float]:
+    """The GiB that must be left for a roomy fit, and for any."""
+    if not settings.pooling:
+        return ROOMY_GB, LEAST_GB
+    return _ENCODER_ROOM_GB if shape_of(checkpoint.config, settings.hf_overrides).is_encoder else _POOLING_ROOM_GB
+
+
+def _verdict(cache_gb: float, wanted: tuple[float, float]) -> str:
+    return "go" if cache_gb >= wanted[0] else "tight" if cache_gb >= wanted[1] else "no"
 
 
 def _longest(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, gfx: str | None) -> int:
     demand = demand_of(checkpoint, settings, vram_gb)
     longest = limit = overhead.length_limit(shape_of(checkpoint.config, settings.hf_overrides), settings)
+    if not demand.layout.layers:
+        return limit if _room(checkpoint, vram_gb, settings, gfx).cache_gb > 0 else 0
     # A larger GPU gets a larger default batch, which windows pay for. A size just under such a step is held
     # to what the step allows, so that the answer does not hang on how a device rounds its memory.
     for size in (vram_gb, *(step for step in (MEDIUM_GPU_GB, LARGE_GPU_GB) if step > vram_gb)):
@@ -160,7 +177,7 @@ def _longest(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, g
 def _fewest_gpus(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, gfx: str | None) -> int | None:
     for tp in _TP_SIZES:
         room = _room(checkpoint, vram_gb, replace(settings, tp=tp), gfx)
-        least = min(LEAST_GB, (settings.kv_cache_memory_bytes or float("inf")) / GIB)
+        least = min(_wanted_room(checkpoint, settings)[1], (settings.kv_cache_memory_bytes or float("inf")) / GIB)
         if room.cache_gb >= least and not tp_problem(checkpoint, tp, expert_parallel=checkpoint.is_moe):
             return tp
     return None
@@ -170,20 +187,28 @@ def estimate_fit(checkpoint: Checkpoint, vram_gb: float, settings: EngineSetting
     """`vram_gb` is one device's whole memory. Whether the TP suits the model is for `tp_problem` to say."""
     demand = demand_of(checkpoint, settings, vram_gb)
     room = _room(checkpoint, vram_gb, settings, gfx)
-    pool, cache_bytes = pool_for(demand.layout, settings, vram_gb), int(room.cache_gb * GIB)
+    pool = pool_for(demand.layout, settings, vram_gb) if demand.layout.layers else None
+    cache_bytes, wanted = int(room.cache_gb * GIB), _wanted_room(checkpoint, settings)
     length = _longest(checkpoint, vram_gb, settings, gfx)
     warnings = [*demand.warnings, *_budget_warnings(checkpoint, vram_gb, settings, room)]
-    verdict = _verdict(room.cache_gb) if length else "no"
+    verdict = _verdict(room.cache_gb, wanted) if length else "no"
     if settings.kv_cache_memory_bytes and length:
         # The user chose the cache's size, however small; what matters is whether there is room for it.
         verdict = "go" if cache_bytes >= settings.kv_cache_memory_bytes else "no"
-    elif verdict != "no" and checkpoint.is_moe and checkpoint.precision in SIXTEEN_BIT:
+    elif pool and verdict != "no" and checkpoint.is_moe and checkpoint.precision in SIXTEEN_BIT:
         left = room.cache_gb - room.weights_gb * _MOE_GROWTH
-        if _verdict(left) != verdict or not pool.requests(int(left * GIB), length):
+        if _verdict(left, wanted) != verdict or not pool.requests(int(left * GIB), length):
             warnings.append(
                 f"BF16 MoE weights have loaded up to {_MOE_GROWTH:.0%} larger than their files on ROCm. That would "
                 f"leave {max(left, 0):.1f} GiB of cache, too little for this plan; more GPUs or FP8 weights avoid it."
             )
+    requests = tokens = 0
+    if length:
+        # With no cache, the batch is what limits the inputs that are read at once.
+        requests = (
+            pool.requests(cache_bytes, length) if pool else max(1, settings.batch_tokens(vram_gb, length) // length)
+        )
+        tokens = pool.logged_tokens(cache_bytes, length) if pool else 0
     return Fit(
         verdict=verdict,
         weights_fit=room.cache_gb > 0,
@@ -197,14 +222,14 @@ def estimate_fit(checkpoint: Checkpoint, vram_gb: float, settings: EngineSetting
         overhead_gb=round(room.overhead_gb, 2),
         native_max_model_len=demand.native_max_model_len,
         max_model_len=demand.max_model_len,
-        full_length_requests=pool.requests(cache_bytes, length) if length else 0,
-        kv_cache_tokens=pool.logged_tokens(cache_bytes, length) if length else 0,
+        full_length_requests=requests,
+        kv_cache_tokens=tokens,
         warnings=tuple(warnings),
     )
 
 
 def _budget_warnings(checkpoint: Checkpoint, vram_gb: float, settings: EngineSettings, room: _Room) -> Iterator[str]:
-    if settings.drafter == "separate":
+    if settings.drafter == "separate" and not checkpoint.draft:
         yield f"The draft model is not sized; {overhead.figure('separate_drafter'):g} GiB a GPU is kept for it."
     if not settings.has("covered_by_start_ups"):
         yield "This vLLM is older than the start-ups behind the overhead figure; it may need up to 10 GiB more."

@@ -1,4 +1,4 @@
-"""Ask the Hub about a checkpoint: three requests at most, and never for longer than a deadline."""
+"""Ask the Hub about a checkpoint: three requests at most for a chat model, and never for longer than a deadline."""
 
 import atexit
 import json
@@ -43,6 +43,16 @@ def load_client() -> None:
 
 
 def ask_hub(model_id: str, revision: str | None) -> Checkpoint:
+    result = _in_time(model_id, lambda repository: _read(repository, revision))
+    remembered.remember(result, model_id, revision)
+    return result
+
+
+def ask_hub_for_adapter(model_id: str) -> Checkpoint:
+    return _in_time(model_id, _read_adapter)
+
+
+def _in_time(model_id: str, read: Callable[["_Repository"], Checkpoint]) -> Checkpoint:
     try:
         packages.require("huggingface_hub")
     except Refusal as refusal:
@@ -50,12 +60,10 @@ def ask_hub(model_id: str, revision: str | None) -> Checkpoint:
     load_client()
     repository = _Repository(model_id)
     # Timeouts on a socket bound neither a name look-up nor an answer that drips, so the deadline is kept here.
-    reading = background.start(lambda: _read(repository, revision))
+    reading = background.start(lambda: read(repository))
     if not wait([reading], TOTAL_SECONDS).done:
         raise Unreadable(f"The Hub did not answer about {model_id} within {TOTAL_SECONDS:g} s.", _TRY_AGAIN)
-    result = reading.result()
-    remembered.remember(result, model_id, revision)
-    return result
+    return reading.result()
 
 
 @dataclass(frozen=True)
@@ -96,13 +104,13 @@ class _Repository:
         self.model_id, self.commit = info.id, info.sha
         return info
 
-    def sizes(self) -> dict[str, int]:
+    def sizes(self, recursive: bool) -> dict[str, int]:
         """For mirrors, which leave sizes out of the first answer."""
         with _importing:
             from huggingface_hub import HfApi
 
         api = HfApi(endpoint=self._endpoint, token=self._token or False)
-        entries = self._ask(lambda: list(api.list_repo_tree(self.model_id, revision=self.commit)))
+        entries = self._ask(lambda: list(api.list_repo_tree(self.model_id, revision=self.commit, recursive=recursive)))
         return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
     def text(self, name: str, limit: int = documents.MAX_BYTES) -> str:
@@ -185,14 +193,14 @@ def _read(repository: _Repository, revision: str | None) -> Checkpoint:
     weights, index = file_sets.weight_candidates(sizes)
     tokenizer, missing = None, file_sets.missing_shards(weights) if file_sets.is_one_series(weights) else 0
     if None in sizes.values():
-        sizes = repository.sizes()
+        sizes = repository.sizes(recursive="modules.json" in sizes)
     elif index and not file_sets.is_one_series(weights):
         shards = section(documents.optional_json(repository.text(index, _MAX_INDEX_BYTES)) or {}, "weight_map")
         missing = len(set(map(str, shards.values())) - sizes.keys())
         weights = sorted(set(map(str, shards.values())) & sizes.keys()) or weights
     elif "hf_quant_config.json" in sizes and not config.get("quantization_config"):
         config = documents.with_quantizer(config, repository.text("hf_quant_config.json"))
-    elif "tokenizer_config.json" in sizes:
+    elif "tokenizer_config.json" in sizes and documents.SENTENCE_CONFIG not in sizes:
         tokenizer = documents.optional_json(repository.text("tokenizer_config.json"))
     if missing:
         message = f"{model_id} is incomplete on the Hub: {missing} of its weight files are missing."
@@ -200,6 +208,8 @@ def _read(repository: _Repository, revision: str | None) -> Checkpoint:
     if not weights or not all(sizes.get(name) for name in weights):
         raise Unreadable(f"The Hub does not give the size of the weights of {model_id}.", _TRY_AGAIN, config)
 
+    sentence = repository.text(documents.SENTENCE_CONFIG) if documents.SENTENCE_CONFIG in sizes else None
+    config = documents.with_input_limit(config, sentence, tokenizer)
     quoted = info.config.get("chat_template_jinja")
     texts = {"chat_template.jinja": quoted} if isinstance(quoted, str) else {}
     template = documents.chat_template(sizes, texts, tokenizer or section(info.config, "tokenizer_config"))
@@ -214,3 +224,12 @@ def _read(repository: _Repository, revision: str | None) -> Checkpoint:
         special_tokens=documents.special_tokens(tokenizer),
         chat_template=template if tokenizer else template or None,
     )
+
+
+def _read_adapter(repository: _Repository) -> Checkpoint:
+    """All of its files count, since vLLM fetches an adapter's whole repository."""
+    info = repository.info(None)
+    sizes = repository.sizes(recursive=True) if None in info.sizes.values() else info.sizes
+    weights = file_sets.adapter_weights(info.id, sizes)
+    config = documents.parse_adapter_config(info.id, repository.text(file_sets.ADAPTER_CONFIG))
+    return Checkpoint(info.id, info.sha, "hub", config, sizes[weights], tuple(sorted(sizes.items())), gated=info.gated)

@@ -1,5 +1,6 @@
 """Size a folder or a cached model on the GPU host, in one round trip and with no network."""
 
+import contextlib
 import json
 import os
 import posixpath
@@ -17,7 +18,10 @@ from instinct_serve.models.names import is_folder
 from instinct_serve.shell import TIMED_OUT, Result, Shell
 
 _SECONDS = 60
-_DOCUMENTS = ("config.json", "params.json", "adapter_config.json", "hf_quant_config.json", "tokenizer_config.json")
+_DOCUMENTS = (
+    *("config.json", "params.json", "hf_quant_config.json", "tokenizer_config.json", "modules.json"),
+    *(file_sets.ADAPTER_CONFIG, documents.SENTENCE_CONFIG),
+)
 # `mark` is a word that no file holds, and `asked` the model that settles which folder is the cache. Sizes come from
 # `ls`, because some `wc` read the whole file. Indexes and tokenizer.json run to megabytes, so they are cut down there.
 _SCRIPT = rf"""
@@ -29,7 +33,7 @@ describe() (
     cd -P -- "$1" 2>/dev/null && [ -r . ] || {{ [ ! -e "$1" ] || part closed; exit; }}
     part folder; pwd -P
     part name; echo "$2"
-    part files; ls -Llnd -- * additional_chat_templates/* 2>/dev/null
+    part files; ls -Llnd -- * additional_chat_templates/* [0-9]_*/* 2>/dev/null
     part pointers
     find -L . -maxdepth 1 -type f -size -3 -exec grep -l '^version https://git-lfs' {{}} + 2>/dev/null
     part links
@@ -74,14 +78,40 @@ class Snapshot:
 
 
 def read_folder(folder: str, shell: Shell | None) -> Checkpoint:
+    parts = _folder(folder, shell, "config.json")
+    checkpoint = _checkpoint(parts["folder"].rstrip("\n"), "folder", parts)
+    return replace(checkpoint, mount_root=_mount_root(checkpoint, parts["links"]))
+
+
+def read_adapter(source: str, shell: Shell | None, hub_cache: str | None = None, asked: str = "") -> Checkpoint | None:
+    """A folder, or a whole copy in the host's cache; None if there is no such copy."""
+    if is_folder(source):
+        return _adapter(source, "folder", _folder(source, shell, file_sets.ADAPTER_CONFIG))
+    with contextlib.suppress(Refusal):
+        for parts in _look(shell, source, hub_cache or "", "", asked or source):
+            # vLLM looks for it under this very spelling, and by its branch.
+            if parts.get("name", "").split() == [f"models--{source.replace('/', '--')}"]:
+                return _adapter(source, "host_cache", parts)
+    return None
+
+
+def _adapter(model_id: str, source: str, parts: dict[str, str]) -> Checkpoint:
+    sizes = _sizes(parts["files"])
+    weights = file_sets.adapter_weights(model_id, sizes)
+    if f"./{weights}" in parts["pointers"].splitlines():
+        message = f"{model_id} is incomplete: its {weights} is a Git LFS pointer."
+        raise Refusal("bad_adapter", message, "Run `git lfs pull` in that folder, or fetch it with `hf download`.")
+    config = documents.parse_adapter_config(model_id, parts.get(file_sets.ADAPTER_CONFIG, ""))
+    return Checkpoint(model_id, None, source, config, sizes[weights], on_host=True)
+
+
+def _folder(folder: str, shell: Shell | None, config: str) -> dict[str, str]:
     found = _look(shell, folder)
     if not found or "closed" in found[0]:
         problem = "is not a folder that this user can read" if found else "does not exist"
-        fix = "Give the folder that holds config.json and the weights, as the GPU host sees it."
+        fix = f"Give the folder that holds {config} and the weights, as the GPU host sees it."
         raise Refusal("model_not_found", f"{folder} {problem} on the GPU host.", fix)
-    parts = found[0]
-    checkpoint = _checkpoint(parts["folder"].rstrip("\n"), "folder", parts)
-    return replace(checkpoint, mount_root=_mount_root(checkpoint, parts["links"]))
+    return found[0]
 
 
 def read_cache(
@@ -99,7 +129,8 @@ def read_cache(
             checkpoint = _checkpoint(name.removeprefix("models--").replace("--", "/"), "host_cache", parts)
         except Refusal:
             continue
-        is_whole = _has_companions(checkpoint)
+        lacks_pooling = "_Pooling" in parts.get("modules.json", "") and not checkpoint.has_pooling_module
+        is_whole = _has_companions(checkpoint) and not lacks_pooling
         commit = posixpath.basename(parts["folder"].rstrip("\n"))
         checkpoint = replace(checkpoint, revision=commit, on_host=is_whole, files=checkpoint.files if is_whole else ())
         if not checkpoint.chat_template and "README.md" not in _sizes(parts["files"]):
@@ -172,7 +203,7 @@ def _checkpoint(model_id: str, source: str, parts: dict[str, str]) -> Checkpoint
         model_id=model_id,
         revision=None,
         source=source,
-        config=config,
+        config=documents.with_input_limit(config, parts.get(documents.SENTENCE_CONFIG), tokenizer),
         weight_bytes=sum(sizes[name] for name in weights),
         files=file_sets.needed_files(sizes, weights),
         on_host=True,

@@ -15,6 +15,8 @@ from instinct_serve.versions import Version, parse_version
 
 # vLLM's default batch size steps up on devices of these many GiB.
 MEDIUM_GPU_GB, LARGE_GPU_GB = 70, 160
+DEFAULT_LORA_RANK = 16
+_SPECULATION_FIELDS = {"--spec-method": "method", "--spec-model": "model", "--spec-tokens": "num_speculative_tokens"}
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -51,6 +53,9 @@ class EngineSettings:
     dtype: str = "auto"
     quantization: str | None = None
     cpu_offload_gb: float = 0
+    pooling: bool = False  # it embeds or scores, and generates nothing
+    lora_slots: int = 0  # adapters on the GPU at once
+    lora_rank: int = DEFAULT_LORA_RANK
 
     def has(self, behaviour: str) -> bool:
         """Whether this version of vLLM has a behaviour that data/memory.json dates."""
@@ -81,10 +86,10 @@ class EngineSettings:
     @property
     def drafter(self) -> str | None:
         """`own` for draft layers inside the checkpoint, `separate` for a second checkpoint, else None."""
-        method = str(self.speculative_config.get("method", ""))
-        if not self.speculative_config or method.startswith(("ngram", "suffix")):
+        method, model = str(self.speculative_config.get("method", "")), self.speculative_config.get("model")
+        if not self.speculative_config or method.startswith(("ngram", "suffix")) or model in ("ngram", "[ngram]"):
             return None
-        return "separate" if self.speculative_config.get("model") and "mtp" not in method else "own"
+        return "separate" if model and "mtp" not in method else "own"
 
     def batch_tokens(self, vram_gb: float, length: int) -> int:
         if self.max_num_batched_tokens:
@@ -128,7 +133,7 @@ def settings_from(
         max_num_batched_tokens=_count(arguments, "--max-num-batched-tokens"),
         prefix_caching=_switch(arguments, "--enable-prefix-caching"),
         block_size=_count(arguments, "--block-size"),
-        speculative_config=json_flag(arguments, "--speculative-config"),
+        speculative_config=speculation_of(arguments),
         hf_overrides=json_flag(arguments, "--hf-overrides"),
         enforce_eager=is_on(arguments, "--enforce-eager"),
         async_scheduling=_switch(arguments, "--async-scheduling"),
@@ -142,7 +147,22 @@ def settings_from(
         dtype=value_of(arguments, "--dtype") or "auto",
         quantization=value_of(arguments, "--quantization"),
         cpu_offload_gb=_number(arguments, "--cpu-offload-gb", 0, 100_000) or 0,
+        pooling=is_pooling(arguments),
+        lora_slots=(_count(arguments, "--max-loras") or 1) * is_on(arguments, "--enable-lora"),
+        lora_rank=_count(arguments, "--max-lora-rank") or DEFAULT_LORA_RANK,
     )
+
+
+def is_pooling(arguments: Arguments) -> bool:
+    return value_of(arguments, "--runner") == "pooling" or value_of(arguments, "--convert") in ("embed", "classify")
+
+
+def speculation_of(arguments: Arguments) -> dict[str, Any]:
+    """--speculative-config, with the fields that have flags of their own."""
+    own = {name: text for flag, name in _SPECULATION_FIELDS.items() if (text := value_of(arguments, flag))}
+    return json_flag(arguments, "--speculative-config") | {
+        name: int(text) if re.fullmatch(r"[0-9]{1,9}", text) else text for name, text in own.items()
+    }
 
 
 def _bad(flag: str, text: str, wanted: str) -> Refusal:

@@ -25,7 +25,7 @@ def load_checkpoint(
     """`model` comes from `normalize_model`. With no shell, the host is this machine."""
     if is_folder(model):
         return on_host.read_folder(model, shell)
-    snapshot = on_host.read_cache(model, shell, hub_cache, _checked(revision))
+    snapshot = on_host.read_cache(model, shell, hub_cache, checked_revision(revision))
     if snapshot is None:
         return from_hub(model, revision, offline)
     cached = snapshot.checkpoint
@@ -44,15 +44,15 @@ def from_host(
     """A folder, or a complete copy in the host's cache. None for a copy that is absent or incomplete."""
     if is_folder(model):
         return on_host.read_folder(model, shell)
-    snapshot = on_host.read_cache(model, shell, hub_cache, _checked(revision), asked)
+    snapshot = on_host.read_cache(model, shell, hub_cache, checked_revision(revision), asked)
     return snapshot.checkpoint if snapshot and snapshot.is_named and snapshot.checkpoint.on_host else None
 
 
 def from_hub(model: str, revision: str | None = None, offline: bool = False) -> Checkpoint:
     """The Hub's answer; failing that, its last answer, or the figures in data/checkpoints.json."""
-    revision = _checked(revision)
+    revision = checked_revision(revision)
     try:
-        if offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        if is_offline(offline):
             raise Unreadable(
                 f"{model} cannot be sized offline: it is not in the host's cache and was not looked up before.",
                 "Run once without --offline and HF_HUB_OFFLINE, or name a folder on the GPU host.",
@@ -67,7 +67,11 @@ def from_hub(model: str, revision: str | None = None, offline: bool = False) -> 
         return known
 
 
-def _checked(revision: str | None) -> str | None:
+def is_offline(asked: bool) -> bool:
+    return asked or os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def checked_revision(revision: str | None) -> str | None:
     revision = (revision or "").strip()
     if revision and (not re.fullmatch(r"\w[\w.+@/-]{0,199}", revision, re.ASCII) or ".." in revision):
         raise Refusal("usage", f"{revision[:80]!r} is not a revision.", "Give --revision a branch, a tag or a commit.")

@@ -46,6 +46,30 @@ def weights_per_gpu_gb(checkpoint: Checkpoint, settings: EngineSettings) -> floa
         if "fp8" in (settings.quantization or ""):
             held = min(held, held / 2 + shape.embedding_bytes)
         held *= settings.model_item_bytes / 2
+    elif checkpoint.precision == "fp32" and settings.pooling and settings.model_item_bytes == 2:
+        # vLLM narrows them. Some configs say float32 of files that are in 16 bits, hence the floor.
+        floor = shape.embedding_bytes + 2 * shape.layers * shape.hidden * (4 * shape.hidden + 3 * shape.width)
+        held = max(held / 2, min(held, floor))
     if settings.pp > 1:
         held = min(held, held * math.ceil(shape.layers / settings.pp) / max(1, shape.layers) + shape.embedding_bytes)
-    return max(0, held / settings.tp / GIB - settings.cpu_offload_gb)
+    return max(0, held / settings.tp / GIB - settings.cpu_offload_gb) + _draft_gb(checkpoint, settings)
+
+
+def _draft_gb(checkpoint: Checkpoint, settings: EngineSettings) -> float:
+    if not checkpoint.draft:
+        return 0
+    tp = Shape(settings.speculative_config).size("draft_tensor_parallel_size") or settings.tp
+    return checkpoint.draft.weight_bytes / tp / GIB
+
+
+def adapter_slots_gb(shape: Shape, settings: EngineSettings) -> float:
+    """vLLM sets aside two matrices of the largest rank for each slot and linear layer, whatever an adapter holds.
+
+    Of each pair only one is split over the GPUs, so both are counted whole.
+    """
+    attention = 4 * shape.hidden + 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    sparse = expert_layers(shape) if shape.experts > 1 else 0
+    rows = shape.layers * (attention + 3 * (shape.hidden + shape.width))
+    rows += sparse * shape.experts * 3 * (shape.hidden + shape.expert_width)
+    rows += 2 * (shape.size("vocab_size") + shape.hidden)
+    return settings.lora_slots * settings.lora_rank * rows * settings.model_item_bytes / settings.pp / GIB

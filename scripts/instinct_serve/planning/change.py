@@ -30,6 +30,8 @@ def inheriting(request: Request, running: Plan) -> Request:
     if not request.model:
         image, cache = request.image or spec.image, request.hf_cache or spec.hf_cache
         request = replace(request, model=spec.model, name=request.name or running.name, image=image, hf_cache=cache)
+    if request.model.lower() == spec.model.lower():
+        request = replace(request, task=request.task or spec.task)
     return replace(
         request,
         port=request.port or running.placement.port or None,
@@ -68,7 +70,7 @@ def with_drops(plan: Plan, before: Plan) -> Plan:
     old, new = _settings(before), _settings(plan)
     own = [_name(one) for one in before.spec.arguments if one.origin == USER]
     own += [*(name for name, origin in before.spec.env_origins.items() if origin == USER), *before.spec.passed_env]
-    own += ["--goal", "--enable", "--disable", "--hf-cache", "--no-compile-cache", "--memory"]
+    own += ["--goal", "--enable", "--disable", "--hf-cache", "--no-compile-cache", "--memory", "--mount"]
     mine = {_name(one) for one in plan.spec.arguments if one.origin == USER}
     mine |= {name for name, origin in plan.spec.env_origins.items() if origin == USER}
     dropped = [what for what in own if what in old and old[what] != new.get(what) and what not in mine]
@@ -103,6 +105,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "--hf-cache": spec.hf_cache,
         "--no-compile-cache": not spec.compile_cache,
         "--memory": spec.memory_gb,
+        "--task": spec.task if spec.task != "chat" else None,
+        "--mount": sorted(spec.named_mounts),
         "--goal": about.goal,
         "--enable": list(about.enable),
         "--disable": list(about.disable),

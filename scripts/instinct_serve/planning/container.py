@@ -1,5 +1,6 @@
 """One rank's container, in terms that every runtime and export shares."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ INNER_PORT = 8000
 INNER_HUB_CACHE = "/root/.cache/huggingface/hub"
 INNER_COMPILE_CACHE = "/root/.cache/vllm"
 TURNS_FOLDER = "/run/instinct-turns"
+TASK = "INSTINCT_TASK"  # tells the health check and the job's own proof what to ask
 GUARD_FOLDER = "/opt/instinct-serve"
 GUARD_FILE = "instinct_guard.py"
 GUARD = Argument("--middleware", ("instinct_guard.RequireKey",), "--expose")
@@ -25,10 +27,11 @@ _LEAST_READY_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Mount:
-    role: str  # hub, compile, turns, model or guard
+    role: str  # hub, compile, turns, model, guard or file
     source: str  # a folder, which starts with ~ when the host is not known; or a volume's name
     target: str
     read_only: bool = False
+    kind: str = ""  # of a `file` mount that was seen: file or folder
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,11 @@ def restart_policy(plan: Plan) -> str:
     return "no" if plan.is_group else plan.spec.restart
 
 
+def task_in(variables: Mapping[str, str]) -> str:
+    """Of a container with these variables."""
+    return variables.get(TASK, "chat")
+
+
 def guard_source() -> str:
     return source(f"inside/{GUARD_FILE}")
 
@@ -115,6 +123,8 @@ def _env(plan: Plan, rank: int, is_guarded: bool) -> dict[str, str]:
         env["VLLM_ENGINE_READY_TIMEOUT_S"] = str(max(_LEAST_READY_SECONDS, startup_seconds(plan)))
     if plan.spec.memory_gb:
         env["INSTINCT_TURNS"] = " ".join(f"{TURNS_FOLDER}/gpu-{index}" for index in sorted(node.gpus))
+    if plan.spec.task != "chat":
+        env[TASK] = plan.spec.task
     # A value from the user's shell has no place in `spec.env`, and wins too.
     env = {name: value for name, value in env.items() if name not in plan.spec.passed_env} | dict(plan.spec.env)
     if not _own_devices(node) and (indices := node.hip_indices if node.target else node.gpus):
@@ -150,6 +160,8 @@ def _mounts(plan: Plan, rank: int, is_guarded: bool) -> tuple[Mount, ...]:
         mounts.append(Mount("model", node.model_mount or spec.model, node.model_mount or spec.model, read_only=True))
     if is_guarded:
         mounts.append(Mount("guard", f"{node.state_folder or '~/.cache/instinct-serve'}/guard", GUARD_FOLDER, True))
+    taken = {mount.target for mount in mounts}
+    mounts += [Mount("file", b.source, b.target, not b.writable, b.kind) for b in spec.mounts if b.target not in taken]
     return tuple(mounts)
 
 
@@ -167,6 +179,8 @@ def _labels(plan: Plan, rank: int) -> dict[str, str]:
         labels["port"] = str(plan.placement.port)
     if plan.spec.memory_gb:
         labels["memory-mib"] = str(round(plan.spec.memory_gb * 1024))
+    if plan.spec.named_mounts:
+        labels["mounts"] = json.dumps(plan.spec.named_mounts)
     if plan.spec.expose:
         labels["expose"] = plan.spec.expose
     if plan.is_group:

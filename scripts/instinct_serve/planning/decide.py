@@ -12,6 +12,8 @@ from instinct_serve.hosts.images import has_image
 from instinct_serve.models.checkpoint import Unreadable
 from instinct_serve.models.config import Shape
 from instinct_serve.models.names import is_folder, quantized_ids
+from instinct_serve.planning.adapters import adapters_for
+from instinct_serve.planning.companions import companions_of, read_draft
 from instinct_serve.planning.draft import draft_plan
 from instinct_serve.planning.explain import (
     PassedOver,
@@ -22,6 +24,7 @@ from instinct_serve.planning.explain import (
 )
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.fixes import LENGTH, subject_of
+from instinct_serve.planning.host_files import with_files
 from instinct_serve.planning.layout_fit import Candidate, LayoutFit, traits_of
 from instinct_serve.planning.placement import already_running, identities, place, to_replace
 from instinct_serve.planning.plan import Plan, ServerSpec
@@ -65,6 +68,7 @@ def _running(request: Request, facts: Facts, name: str) -> Plan | None:
         recorded = facts.launched.get(held.identity) if held.live and held.request == request.digest else None
         if recorded and (running := already_running(_as_asked(recorded, request), facts.hosts)):
             facts.need(running.spec.model)
+            facts.need_companions(*companions_of(running.spec))
             return running
         if held.live and (
             held.request == request.digest
@@ -129,15 +133,30 @@ def _draft(request: Request, facts: Facts, pool: Pool) -> Plan:
     if request.memory and not (request.tp or request.gpus):
         pool = replace(pool, free=min(pool.free, (request.pp or 1) * (request.dp or 1)))
     selection = select(
-        facts.catalog, request.model, pool.hardware, variant=request.variant, force=request.force, nodes=pool.nodes
+        facts.catalog,
+        request.model,
+        pool.hardware,
+        variant=request.variant,
+        force=request.force,
+        nodes=pool.nodes,
+        task=request.task or "chat",
     )
-    chosen = climb(_candidate(selection, request, facts, pool), request, pool)
+    chosen = _climb(_candidate(selection, request, facts, pool), request, facts, pool)
     if not request.force:
         _refuse_beyond_native(chosen)
         chosen = chosen if chosen.works else _substitute(chosen, request, facts, pool)
-    plan = draft_plan(chosen, request, pool)
+    plan = with_files(draft_plan(chosen, request, pool), facts)
     plan = plan.noting(_GROUP_STAYS_DOWN if plan.is_group and request.restart != "no" else None)
     return plan.with_explanation(warnings=(*facts.catalog.warnings, *plan.explanation.warnings))
+
+
+def _climb(candidate: Candidate, request: Request, facts: Facts, pool: Pool) -> LayoutFit:
+    """A recipe may name a draft model too, so that is known only once the settings are layered."""
+    chosen = climb(candidate, request, pool)
+    draft = read_draft(chosen.settings.arguments, request.binds, facts, request.force)
+    if not (draft and candidate.checkpoint):
+        return chosen
+    return climb(replace(candidate, checkpoint=replace(candidate.checkpoint, draft=draft)), request, pool)
 
 
 def _candidate(selection: Selection, request: Request, facts: Facts, pool: Pool) -> Candidate:
@@ -152,7 +171,7 @@ def _candidate(selection: Selection, request: Request, facts: Facts, pool: Pool)
         selection = with_base_recipe(
             facts.catalog, selection, traits, pool.hardware, pool.nodes, lambda base: _published_shape(base, facts)
         )
-    warnings += check_checkpoint(selection, traits, pool.hardware, request.force)
+    warnings += check_checkpoint(selection, traits, pool.hardware, request.force, request.arguments)
     hosts = [one.host for one in facts.hosts]
     image = choose_image(
         facts.catalog,
@@ -170,7 +189,9 @@ def _candidate(selection: Selection, request: Request, facts: Facts, pool: Pool)
         checkpoint, widened = as_loaded(checkpoint, pool.hardware, image.version, request.variables)
         warnings += widened
     subject = subject_of(checkpoint.model_id if checkpoint else selection.model_id, image.image, pool.hardware)
-    return Candidate(selection, checkpoint, image, tuple(warnings), facts.fixes.get(subject, ()))
+    adapters = adapters_for(selection.model_id, checkpoint, request, facts)
+    warnings += adapters.warnings
+    return Candidate(selection, checkpoint, image, tuple(warnings), facts.fixes.get(subject, ()), adapters.arguments)
 
 
 def _published_shape(model: str, facts: Facts) -> Shape | None:
@@ -183,7 +204,8 @@ def _published_shape(model: str, facts: Facts) -> Shape | None:
 def _unread(selection: Selection, unreadable: Unreadable, request: Request, facts: Facts) -> Iterator[str]:
     """A config that gives no sizes may still show that the model does not chat."""
     name, architectures = selection.model_id, Shape(unreadable.config).items("architectures")
-    yield from overrule(objection_by_architecture(name, list(map(str, architectures))), request.force)
+    if selection.task == "chat":
+        yield from overrule(objection_by_architecture(name, list(map(str, architectures))), request.force)
     yield f"The fit is not checked. {unreadable.message} {unreadable.fix}"
     is_unknown = not (selection.recipe or unreadable.config or is_folder(name))
     if is_unknown and (names := suggest(facts.catalog, name)[:3]):
@@ -203,7 +225,7 @@ def _substitute(closest: LayoutFit, request: Request, facts: Facts, pool: Pool) 
     passed = list[PassedOver]()
     if closest.check.code == "does_not_fit" and not (request.variant or request.revision or is_folder(request.model)):
         for candidate in _quantized(closest.candidate.selection, request, facts, pool, passed):
-            chosen, name = climb(candidate, request, pool), candidate.selection.model_id
+            chosen, name = _climb(candidate, request, facts, pool), candidate.selection.model_id
             if not chosen.works:
                 passed.append(PassedOver(name, f"{chosen.layout}: {chosen.check.problem}"))
             elif chosen.fit is None:

@@ -38,6 +38,8 @@ def draft_plan(chosen: LayoutFit, request: Request, pool: Pool) -> Plan:
         compile_cache=not request.no_compile_cache,
         restart=request.restart or RESTART,
         memory_gb=request.memory,
+        task=selection.task,
+        mounts=request.binds,
     )
     placement = Placement(
         name=request.name or default_name(request.model),
@@ -81,7 +83,7 @@ def _fit_warnings(chosen: LayoutFit, pool: Pool) -> Iterator[str]:
         yield f"--force: this is expected to fail, since {chosen.check.problem}."
     elif chosen.fit and chosen.fit.verdict == "tight":
         yield (
-            f"A tight fit: {chosen.remaining_gb:.1f} GiB is left for the cache. "
+            f"A tight fit: {chosen.remaining_gb:.1f} GiB is left{' for the cache' * bool(chosen.fit.kv_cache_tokens)}. "
             "If graph capture runs out of memory, the launch is tried again with --enforce-eager."
         )
     elif not chosen.fit and needed > chosen.layout.tp * chosen.layout.pp * round(pool.hardware.vram_gb):

@@ -33,7 +33,7 @@ def subject_of(model: str, image: str, hardware: Hardware) -> Subject:
 
 def memory_flags(arguments: Arguments) -> tuple[str, ...]:
     """What the user, a goal or the layout has set that changes the room for the cache."""
-    chosen = [one for one in arguments if one.origin.startswith((USER, "goal", "layout"))]
+    chosen = [one for one in arguments if one.origin.startswith((USER, "goal", "layout", "--lora"))]
     others = without(chosen, LENGTH, "--tensor-parallel-size")
     return tuple(sorted(" ".join(one.tokens()) for one in others if settings_from((one,), None) != EngineSettings()))
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from instinct_serve.arguments import Argument, find, layer, without
+from instinct_serve.arguments import Argument, Arguments, find, layer, without
 from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
@@ -44,6 +44,7 @@ class Candidate:
     image: ImageChoice
     warnings: tuple[str, ...] = ()
     fixes: tuple[Fix, ...] = ()
+    for_adapters: Arguments = ()
 
     @property
     def precision(self) -> str | None:
@@ -106,6 +107,7 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
         dropped = Change(CACHE_BYTES, "Dropped: the recipe's size is for a whole GPU.")
         arguments = without(settings.arguments, CACHE_BYTES)
         settings = replace(settings, arguments=arguments, changes=(*settings.changes, dropped))
+    settings = replace(settings, arguments=layer(settings.arguments, candidate.for_adapters))
     settings = with_remembered(_without_recipes_bad_values(settings), candidate.fixes, layout.tp)
     settings = _with_cures(settings, candidate, request, hardware)
     engine = settings_from(settings.arguments, candidate.image.version, settings.env)

@@ -11,6 +11,8 @@ from instinct_serve.changes import Change
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.facts import Engine
 from instinct_serve.hosts.target import Target
+from instinct_serve.planning.binds import Bind
+from instinct_serve.planning.lora_modules import adapters_in
 
 API_KEY = "VLLM_API_KEY"
 RESTART = "unless-stopped"
@@ -54,6 +56,18 @@ class ServerSpec:
     compile_cache: bool = True
     restart: str = RESTART  # the policy that it gets once it has been ready
     memory_gb: float | None = None  # its slice of each GPU; None for the whole
+    task: str = "chat"  # or embed, or rerank
+    mounts: tuple[Bind, ...] = ()
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names under which its LoRA adapters answer."""
+        return tuple(adapters_in(self.arguments))
+
+    @property
+    def named_mounts(self) -> tuple[str, ...]:
+        """As --mount takes them. The other mounts follow from the arguments."""
+        return tuple(str(bind) for bind in self.mounts if bind.named)
 
     @property
     def tp(self) -> int:
@@ -169,6 +183,8 @@ class Plan:
         env = sorted(item for item in spec.env.items() if item[0] != "HF_HUB_OFFLINE")
         what = [spec.model, spec.image, arguments, env, sorted(spec.passed_env), spec.expose, len(self.nodes)]
         what += [f"memory {spec.memory_gb:g}"] if spec.memory_gb else []
+        what += [f"task {spec.task}"] if spec.task != "chat" else []
+        what += sorted(f"mount {bind}" for bind in spec.named_mounts)
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     def with_spec(self, **fields: Any) -> "Plan":

@@ -13,13 +13,19 @@ from instinct_serve import shapes
 from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, value_of, without
 from instinct_serve.errors import Refusal
 from instinct_serve.models.names import normalize_model
+from instinct_serve.planning.binds import Bind, read_bind
+from instinct_serve.planning.lora_modules import MODULES, adapters_in, entries
 from instinct_serve.user_text import SECRET_NAME, fault_among
 
 USER = "user"
+UNKNOWN = "running"  # the origin of a setting that was read from a container
+TASKS = ("chat", "embed", "rerank")
 RESTARTS = ("no", "unless-stopped", "always", "on-failure")
 GOALS = ("latency", "throughput")
 _MOST_GPUS = 1024
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,99}")
+_ADAPTER = re.compile(r"\w[\w.:/@+-]{0,99}", re.ASCII)
+_MOST_ADAPTERS = 256
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _SAME_AS_OURS = {
     "--tensor-parallel-size": "tp",
@@ -30,6 +36,7 @@ _SAME_AS_OURS = {
 _READ_FOR_THE_PLAN = (
     *("--max-model-len", "--max-num-batched-tokens", "--gpu-memory-utilization", "--kv-cache-dtype", "--hf-overrides"),
     *("--served-model-name", "--revision", "--quantization", "--speculative-config", "--enable-expert-parallel"),
+    *("--runner", "--lora-modules", "--max-lora-rank", "--max-loras", "--config"),
 )
 _NEED_A_VALUE = set(_READ_FOR_THE_PLAN) - {"--enable-expert-parallel"}
 _GROUP_FIX = "Give --host once for each node; the ranks and addresses follow from that."
@@ -80,11 +87,19 @@ class Request:
     gpu_count: int | None = None
     nodes: int | None = None
     memory: float | None = None  # GiB of each GPU, which the user's other slices may then share
+    task: str | None = None  # chat unless it is embed or rerank
+    lora: Mapping[str, str] = field(default_factory=dict)  # each adapter's Hub id or folder, by its name
+    mount: Sequence[str] = ()  # HOST[:CONTAINER][:rw]
 
     @cached_property
     def arguments(self) -> Arguments:
         length = [Argument("--max-model-len", (str(self.max_model_len),), USER)] if self.max_model_len else []
-        return layer(parse_arguments(self.vllm_args, USER), length)
+        raw = parse_arguments(self.vllm_args, USER)
+        return layer(raw, length, [Argument(MODULES, entries(raw, self.lora), USER)] if self.lora else [])
+
+    @property
+    def binds(self) -> tuple[Bind, ...]:
+        return tuple(map(read_bind, self.mount))
 
     @property
     def variables(self) -> dict[str, str]:
@@ -105,6 +120,8 @@ class Request:
         settings = [sorted(one.tokens() for one in self.arguments), sorted(self.env.items()), self.address]
         what = [self.model.lower(), self.image, self.allow_nightly, self.interface, layout, settings]
         what += [f"memory {self.memory:g}"] if self.memory else []
+        what += [f"task {self.task}"] if self.task not in (None, "chat") else []
+        what += sorted(f"mount {bind}" for bind in self.binds)
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     @property
@@ -112,8 +129,8 @@ class Request:
         return value_of(self.arguments, "--revision")
 
 
-def checked(request: Request) -> Request:
-    """The request in its one spelling: vLLM's flags for the layout and the port become our own fields."""
+def typed(request: Request) -> Request:
+    """With each field of its own type, and no text that must not be repeated."""
     given = {name: getattr(request, name) for name in Request.__dataclass_fields__}
     try:
         request = shapes.read(Request, given)
@@ -121,6 +138,12 @@ def checked(request: Request) -> Request:
         raise Refusal("usage", f"In the request, {error}.", fix="Correct it.") from None
     if fault := fault_among(vars(request)):
         raise Refusal("usage", f"The request's {fault[0]}.", fix=fault[1])
+    return request
+
+
+def checked(request: Request) -> Request:
+    """The request in its one spelling: vLLM's flags for the layout and the port become our own fields."""
+    request = typed(request)
     raw = parse_arguments(request.vllm_args, USER)
     check_arguments(raw)
     folded: dict[str, Any] = {"vllm_args": tuple(render(without(raw, *_SAME_AS_OURS)))}
@@ -138,11 +161,28 @@ def checked(request: Request) -> Request:
         name=None if request.name is None else check_name(request.name.strip()),
         expose=None if request.address is None else check_address(request.address),
         gpus=None if request.gpus is None else tuple(sorted(request.gpus)),
+        lora=_checked_adapters(request.lora, raw),
+        mount=tuple(dict.fromkeys(map(str, request.binds))),
         **folded,
     )
     check_port(request.port or 1)
     _check_numbers(request)
     return request
+
+
+def _checked_adapters(lora: Mapping[str, str], raw: Arguments) -> dict[str, str]:
+    if len({*lora, *adapters_in(raw)}) > _MOST_ADAPTERS:
+        raise Refusal("usage", f"At most {_MOST_ADAPTERS} adapters can be named.", fix="Serve them from two endpoints.")
+    adapters = {}
+    for name, source in lora.items():
+        if not (isinstance(name, str) and _ADAPTER.fullmatch(name.strip())):
+            fix = "Use up to 100 letters, digits and any of . _ - : / @ +, as in --lora tickets=/data/tickets."
+            raise Refusal("usage", f"{str(name)[:120]!r} is no name for an adapter.", fix)
+        try:
+            adapters[name.strip()] = normalize_model(source)
+        except Refusal as refusal:
+            raise Refusal("usage", f"The adapter {name}: {refusal.message}", refusal.fix) from None
+    return adapters
 
 
 def _check_numbers(request: Request) -> None:
@@ -153,6 +193,7 @@ def _check_numbers(request: Request) -> None:
     for name in ("tp", "pp", "dp", "port", "gpu_count", "nodes", "max_model_len"):
         number = getattr(request, name)
         refuse_if(isinstance(number, int) and number < 1, f"{name} is {number}.", "Give a whole number of 1 or more.")
+    refuse_if(request.task not in (None, *TASKS), f"{request.task!r} is not a task.", f"Use {', '.join(TASKS)}.")
     refuse_if(request.goal not in (None, *GOALS), f"{request.goal!r} is not a goal.", f"Use {' or '.join(GOALS)}.")
     refuse_if(
         request.restart not in (None, *RESTARTS), "That is no restart policy.", f"Use one of: {', '.join(RESTARTS)}."

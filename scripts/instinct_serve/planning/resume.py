@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.checks import refuse_without_gpus
+from instinct_serve.planning.companions import checkpoint_of
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.fit import fitted_again
+from instinct_serve.planning.host_files import with_files
 from instinct_serve.planning.placement import already_running, identities, placed_again, to_replace
 from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.reservations import own_reservations
@@ -16,7 +18,7 @@ def resume(plan: Plan, facts: Facts, saved_at: float | None = None, replacing: b
     """On the hosts that it was made for, a saved plan keeps its GPUs, port and name, or is refused as stale."""
     hosts, pinned = [one.host for one in facts.hosts], plan.placement.pinned
     refuse_without_gpus(*hosts)
-    plan = _still_fitting(plan, facts)
+    plan = _still_fitting(with_files(plan, facts), facts)
     if plan.placement.offline:
         plan = plan.with_spec(env={"HF_HUB_OFFLINE": "1", **plan.spec.env})
     wanted = plan.placement
@@ -49,7 +51,7 @@ def stale(code: str, problem: str) -> Refusal:
 
 
 def _still_fitting(plan: Plan, facts: Facts) -> Plan:
-    plan, check = fitted_again(plan, facts.checkpoint_if_readable(plan.spec.model), may_cap=False)
+    plan, check = fitted_again(plan, checkpoint_of(plan.spec, facts), may_cap=False)
     code, problem = check.code, f"{check.problem[:1].upper()}{check.problem[1:]}."
     if check.fit and check.too_long:
         code = "max_len_exceeds_model"

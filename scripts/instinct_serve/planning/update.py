@@ -4,19 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from instinct_serve.arguments import find, layer, parse_arguments, render, without
+from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, without
 from instinct_serve.errors import Refusal
+from instinct_serve.planning.binds import Bind
 from instinct_serve.planning.change import by_setting
+from instinct_serve.planning.companions import checkpoint_of, companions_of
 from instinct_serve.planning.decide import decide
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.fit import fitted_again
+from instinct_serve.planning.host_files import unmounted_paths, with_files
+from instinct_serve.planning.lora_modules import MODULES, entries
 from instinct_serve.planning.placement import identities, place, to_replace
 from instinct_serve.planning.plan import API_KEY, Plan
-from instinct_serve.planning.request import USER, Request
+from instinct_serve.planning.request import UNKNOWN, USER, Request
 from instinct_serve.planning.slices import CACHE_BYTES, SHARE
 
 Value = TypeVar("Value")
-UNKNOWN = "running"  # the origin of a setting that was read from a container
 _LAYOUT = {"--tensor-parallel-size": "tp", "--pipeline-parallel-size": "pp", "--data-parallel-size": "dp"}
 _FIELDS = (
     "variant",
@@ -31,6 +34,7 @@ _FIELDS = (
     "restart",
     "no_compile_cache",
     "memory",
+    "task",
 )
 _PLACE = ("port", "interface", "allow_nightly", "offline", "force")
 
@@ -39,6 +43,7 @@ def request_of(plan: Plan) -> Request:
     """The request that would give this plan again, as far as the user's own choices go."""
     spec, about = plan.spec, plan.explanation
     own = {name: value for name, value in spec.env.items() if spec.env_origins.get(name) == USER}
+    users = [one for one in spec.arguments if one.origin == USER or (one.origin, one.key) == (UNKNOWN, MODULES)]
     derived = [SHARE] if spec.memory_gb else []
     return Request(
         spec.model,
@@ -56,7 +61,9 @@ def request_of(plan: Plan) -> Request:
         disable=about.disable,
         goal=about.goal,
         expose=spec.expose,
-        vllm_args=render(without([one for one in spec.arguments if one.origin == USER], *_LAYOUT, *derived)),
+        vllm_args=render(without(users, *_LAYOUT, *derived)),
+        task=spec.task,
+        mount=spec.named_mounts,
         memory=spec.memory_gb,
         restart=spec.restart,
         no_compile_cache=not spec.compile_cache,
@@ -70,6 +77,7 @@ def decide_update(running: Plan, asked: Request, unset: Sequence[str], facts: Fa
 
     So neither newer recipes nor newer rules change anything that was not named.
     """
+    facts = replace(facts, paths_in_image=unmounted_paths(running.spec))
     running = with_origins(running, facts)
     keys = [_unset_key(word, running) for word in unset]
     base = request_of(running)
@@ -130,8 +138,21 @@ def _merged(base: Request, asked: Request, unset: Sequence[str]) -> Request:
         env={name: value for name, value in base.env.items() if name not in unset} | dict(asked.env),
         enable=(*(name for name in base.enable if name.partition("=")[0] not in features), *asked.enable),
         disable=(*(name for name in base.disable if name not in features), *asked.disable),
-        vllm_args=render(layer(without(base.arguments, *unset), asked.arguments)),
+        vllm_args=render(layer(_without_unset(base.arguments, unset), replace(asked, lora={}).arguments)),
+        lora=asked.lora,
+        mount=(*(str(bind) for bind in base.binds if _stays(bind, asked, unset)), *asked.mount),
     )
+
+
+def _without_unset(arguments: Arguments, unset: Sequence[str]) -> Arguments:
+    names = [word.removeprefix("--lora ") for word in unset if word.startswith("--lora ")]
+    left = entries(arguments, {}, names) if MODULES not in unset else ()
+    return (*without(arguments, MODULES, *unset), *[Argument(MODULES, left, USER)] * bool(left))
+
+
+def _stays(bind: Bind, asked: Request, unset: Sequence[str]) -> bool:
+    is_replaced = any(bind.target == new.target for new in asked.binds)
+    return not (is_replaced or "--mount" in unset or f"--mount {bind}" in unset)
 
 
 def _size(request: Request) -> int:
@@ -182,7 +203,9 @@ def _carried_over(running: Plan, before: Plan, after: Plan, unset: Sequence[str]
     changes = [one for one in still if one.what not in changed]
     changes += [one for one in after.explanation.changes if one.what in changed]
     plan = plan.with_explanation(changes=tuple(changes))
-    plan, check = fitted_again(plan, facts.checkpoint_if_readable(plan.spec.model), may_cap=True)
+    facts.need_companions(*companions_of(plan.spec))
+    plan = with_files(plan, facts)
+    plan, check = fitted_again(plan, checkpoint_of(plan.spec, facts), may_cap=True)
     if check.code and not plan.placement.force:
         message = f"With the settings that {running.name} keeps, {check.problem}."
         raise Refusal(check.code, message, fix="Take one of them away with --unset. --force tries it anyway.")
@@ -220,11 +243,17 @@ def _unset_key(word: str, running: Plan) -> str:
     spec = running.spec
     if word in (*spec.env, *spec.passed_env, API_KEY):
         return word
+    if word in spec.adapters:
+        return f"--lora {word}"
+    if bind := next((one for one in spec.mounts if one.named and word in (str(one), one.source, one.target)), None):
+        return f"--mount {bind}"
+    if whole := {"lora": spec.adapters and MODULES, "mount": spec.named_mounts and "--mount"}.get(word.lstrip("-")):
+        return str(whole)
     flags = [*(one.key for one in spec.arguments), *(f"--{name.replace('_', '-')}" for name in _FIELDS)]
     spelled = word if word.startswith("-") else f"--{word}"
     key = parse_arguments([spelled], USER)[0].key if spelled.lstrip("-")[:1].isalpha() else spelled
     for flag in (spelled, key):
         if flag in flags:
             return flag
-    has = ", ".join([*(one.flag for one in spec.arguments), *spec.env, *spec.passed_env])
+    has = ", ".join([*(one.flag for one in spec.arguments), *spec.env, *spec.passed_env, *spec.adapters])
     raise Refusal("usage", f"{running.name} has no flag or variable {word[:80]!r} to unset.", fix=f"It has: {has}.")

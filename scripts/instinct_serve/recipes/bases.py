@@ -26,7 +26,7 @@ def with_base_recipe(
     shape_of: Callable[[str], Sizes | None],
 ) -> Selection:
     """`shape_of` gives a published model's sizes, if they can be read. A name alone never makes a base."""
-    if selection.recipe or traits.shape is None:
+    if selection.recipe or traits.shape is None or selection.task != "chat":
         return selection
     for base, evidence in _bases(catalog, selection.model_id, traits, traits.shape, shape_of):
         match = find_recipe(catalog, base)

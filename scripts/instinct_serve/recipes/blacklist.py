@@ -10,37 +10,47 @@ from instinct_serve.files import bundled
 _CHAT_TASKS = {"text", "multimodal"}
 
 
-def objection_by_name(model_id: str, recipe: Mapping[str, Any]) -> Refusal | None:
+def objection_by_name(model_id: str, recipe: Mapping[str, Any], task: str = "chat") -> Refusal | None:
     """Judge by the id and by the recipe, which is empty where there is none."""
+    kind, tasks = kind_by_name(model_id, recipe), set(recipe.get("meta", {}).get("tasks", ()))
+    # Names tell embedders from rerankers too poorly to refuse one as the other.
+    if kind and (task == "chat" or "task" not in kind):
+        return _refusal("not_a_chat_model", model_id, kind)
+    if tasks and not tasks & _CHAT_TASKS and not kind:
+        message = f"{model_id} is no chat model: its recipe is for {', '.join(sorted(tasks))}."
+        return Refusal("not_a_chat_model", message, fix="Choose a model that the `models` command lists.")
+    for packing in bundled("blacklist")["not_loadable"]:
+        if not recipe and _has_word(model_id, packing["names"]):
+            return _refusal("blacklisted", model_id, packing)
+    return None
+
+
+def kind_by_name(model_id: str, recipe: Mapping[str, Any]) -> Mapping[str, Any] | None:
     meta = recipe.get("meta", {})
     tasks = set(meta.get("tasks", ()))
-    name = model_id.rstrip("/").rpartition("/")[2]
     base_args = " ".join(recipe.get("model", {}).get("base_args", ()))
-    blacklist = bundled("blacklist")
-    for kind in blacklist["not_chat"]:
+    kinds: Sequence[Mapping[str, Any]] = bundled("blacklist")["not_chat"]
+    for kind in kinds:
         listed = model_id.lower() in map(str.lower, kind.get("models", ()))
         described = "text" not in tasks and _search(kind.get("description"), meta.get("description", ""))
         by_recipe = tasks.intersection(kind.get("tasks", ())) or _search(kind.get("base_args"), base_args)
-        if listed or described or by_recipe or _has_word(name, kind.get("names")):
-            return _refusal("not_a_chat_model", model_id, kind)
-    if tasks and not tasks & _CHAT_TASKS:
-        message = f"{model_id} is no chat model: its recipe is for {', '.join(sorted(tasks))}."
-        return Refusal("not_a_chat_model", message, fix="Choose a model that the `models` command lists.")
-    for kind in blacklist["not_loadable"]:
-        if not recipe and _has_word(name, kind["names"]):
-            return _refusal("blacklisted", model_id, kind)
+        if listed or described or by_recipe or _has_word(model_id, kind.get("names")):
+            return kind
     return None
 
 
 def objection_by_architecture(model_id: str, architectures: Sequence[str]) -> Refusal | None:
-    """Objects only if every architecture that the config names is known not to chat."""
+    kind = kind_by_architecture(architectures)
+    return _refusal("not_a_chat_model", f"{model_id} ({architectures[0]})", kind) if kind else None
+
+
+def kind_by_architecture(architectures: Sequence[str]) -> Mapping[str, Any] | None:
+    """None unless every architecture that the config names is known not to chat."""
     kinds = [
         next((kind for kind in bundled("blacklist")["not_chat"] if _search(kind.get("architectures"), name)), None)
         for name in architectures
     ]
-    if kinds and kinds[0] and all(kinds):
-        return _refusal("not_a_chat_model", f"{model_id} ({architectures[0]})", kinds[0])
-    return None
+    return kinds[0] if kinds and all(kinds) else None
 
 
 def first_stable_release(model_id: str) -> str | None:
@@ -51,7 +61,8 @@ def first_stable_release(model_id: str) -> str | None:
     return None
 
 
-def _has_word(name: str, words: str | None) -> bool:
+def _has_word(model_id: str, words: str | None) -> bool:
+    name = model_id.rstrip("/").rpartition("/")[2]
     return words is not None and _search(rf"(?<![a-z0-9])({words})(?![a-z0-9])", name)
 
 

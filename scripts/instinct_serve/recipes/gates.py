@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from instinct_serve.arguments import Arguments
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
-from instinct_serve.recipes.blacklist import objection_by_architecture
 from instinct_serve.recipes.gpus import gpu_config
+from instinct_serve.recipes.tasks import objection_to_task
 from instinct_serve.recipes.traits import ModelTraits
 
 if TYPE_CHECKING:
@@ -41,12 +42,12 @@ def overrule(objection: Refusal | None, force: bool) -> tuple[str, ...]:
 
 
 def check_checkpoint(
-    selection: "Selection", traits: ModelTraits | None, hardware: Hardware, force: bool
+    selection: "Selection", traits: ModelTraits | None, hardware: Hardware, force: bool, arguments: Arguments = ()
 ) -> tuple[str, ...]:
     """The warnings that are not in `selection.warnings` already."""
     precision = (traits.precision if traits else None) or selection.precision
     warnings = [
-        *overrule(objection_by_architecture(selection.model_id, traits.architectures if traits else ()), force),
+        *overrule(objection_to_task(selection, traits, arguments), force),
         *overrule(objection_to_precision(selection.model_id, precision, hardware), force),
     ]
     config = gpu_config(hardware)

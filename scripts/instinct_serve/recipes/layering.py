@@ -19,6 +19,7 @@ from instinct_serve.recipes.json_flags import join_fields, json_object
 from instinct_serve.recipes.parsers import AUTO_TOOL_CHOICE, PARSER_FLAGS, set_parsers
 from instinct_serve.recipes.resolve import DEFAULT_STRATEGY, Layer, Variant, uses_expert_parallelism
 from instinct_serve.recipes.selection import Selection
+from instinct_serve.recipes.tasks import add_task
 from instinct_serve.recipes.tokens import read_tokens
 from instinct_serve.recipes.traits import ModelTraits
 from instinct_serve.recipes.user_checks import check_users
@@ -82,7 +83,8 @@ def layer_settings(
         if name not in draft.env:
             draft.put_env(name, value, f"{hardware.gfx} default")
     _add_layout(draft, variant, traits, layout, strategy, goal)
-    set_parsers(draft, selection, traits, image.version, off=disabled)
+    chats = selection.task == "chat"
+    set_parsers(draft, selection, traits, image.version, off=disabled if chats else PARSER_FLAGS)
     if not selection.recipe or selection.borrowed:
         _trust_remote_code(draft, traits)
     names = f"{selection.model_id} {selection.recipe_id}" if selection.borrowed else selection.model_id
@@ -91,13 +93,17 @@ def layer_settings(
     if goal:
         apply_goal(draft, situation, goal)
     _add_users(draft, user_arguments, user_env or {})
+    if not chats:
+        add_task(draft, selection, traits)
     join_fields(draft)
     # Last, since it depends on every other layer and yields to each.
-    if backend := attention_backend(situation, draft.arguments, draft.env):
+    if chats and (backend := attention_backend(situation, draft.arguments, draft.env)):
         draft.put(*backend)
     draft.warnings += check_users(user_arguments, user_env or {}, image.version)
     draft.warnings += missing_packages(variant, image.version)
-    draft.warnings += _cautions(draft, traits, "reasoning" in enabled and "reasoning" not in variant.features)
+    draft.warnings += _cautions(
+        draft, traits if chats else None, "reasoning" in enabled and "reasoning" not in variant.features
+    )
     return draft.finish()
 
 

@@ -27,13 +27,19 @@ def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
-            raise BadRecipe(f"it is larger than {MAX_BYTES // 1024} KiB")
-        _check_size(content)
-        return yaml.load(content, _Loader)
     except OSError as error:
         raise BadRecipe(f"it cannot be read: {error.strerror}") from None
-    except yaml.YAMLError as error:
+    return parse_yaml(content)
+
+
+def parse_yaml(content: bytes, typed: bool = False) -> Any:
+    """With `typed`, numbers and booleans are read as such. Raises BadRecipe."""
+    if len(content) > MAX_BYTES:
+        raise BadRecipe(f"it is larger than {MAX_BYTES // 1024} KiB")
+    try:
+        _check_size(content)
+        return yaml.safe_load(content) if typed else yaml.load(content, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         raise BadRecipe("it is not plain YAML" + (f" (line {mark.line + 1})" if mark else "")) from None
 

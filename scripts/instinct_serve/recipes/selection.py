@@ -38,6 +38,7 @@ class Selection:
     pipeline_parallel: bool = True  # false where the recipe spreads over nodes only by tensor parallelism
     exact: bool = True  # false where the recipe is that of another release of the model
     borrowed: bool = False  # the recipe is that of the model which this checkpoint seems to be made from
+    task: str = "chat"
     recipe: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def on(self, hardware: Hardware) -> Variant:
@@ -52,18 +53,19 @@ def select(
     variant: str | None = None,
     force: bool = False,
     nodes: int = 1,
+    task: str = "chat",
 ) -> Selection:
     """Without `variant`, the checkpoint that was named is the one served, even where the recipe prefers another."""
     match = None if model_id.startswith(("/", "~", ".")) else find_recipe(catalog, model_id)
-    warnings = overrule(objection_by_name(model_id, match.recipe if match else {}), force)
+    warnings = overrule(objection_by_name(model_id, match.recipe if match else {}, task), force)
     if match is None:
         if variant is not None and variant.strip().lower() != "default":
             fix = "Leave out --variant, and name the checkpoint that you want."
             raise Refusal("usage", f"{model_id} has no recipe, so it has no variant {variant!r}.", fix)
         nvfp4 = "nvfp4" if "nvfp4" in _words(model_id) else None
         warnings += overrule(objection_to_precision(model_id, nvfp4, hardware), force)
-        return Selection(model_id, warnings=warnings)
-    return _from_recipe(match, model_id, hardware, variant, force, nodes, warnings)
+        return Selection(model_id, warnings=warnings, task=task)
+    return replace(_from_recipe(match, model_id, hardware, variant, force, nodes, warnings), task=task)
 
 
 def _from_recipe(
@@ -110,7 +112,9 @@ def alternatives(catalog: Catalog, selection: Selection, hardware: Hardware) -> 
     ]
     why = f"chosen because the {selection.precision} checkpoint does not fit"
     found = [describe(recipe_id, selection.source, variant, why) for variant in sorted(smaller, key=_rank)]
-    return tuple(replace(one, changes=_substitution(selection.model_id, one, why)) for one in found)
+    return tuple(
+        replace(one, task=selection.task, changes=_substitution(selection.model_id, one, why)) for one in found
+    )
 
 
 def suggest(catalog: Catalog, text: str) -> tuple[str, ...]:

@@ -39,6 +39,7 @@ class ModelTraits:
     special_tokens: frozenset[str] | None = None  # every added token; None where the tokenizer was not read
     chat_template: str | None = None
     shape: Sizes | None = None
+    has_pooling_module: bool = False
 
     @property
     def model_types(self) -> tuple[str, ...]:

@@ -65,7 +65,7 @@ def kubernetes_notes(plan: Plan) -> list[str]:
         notes.append("--gpus gives only their number: the device plugin chooses which.")
     if plan.spec.memory_gb:
         notes.append("The device plugin gives out whole GPUs, so the pod takes one in place of a slice.")
-    if plan.spec.hf_cache or is_folder(plan.spec.model):
+    if plan.spec.hf_cache or is_folder(plan.spec.model) or plan.spec.mounts:
         notes.append("The folders that you named are mounted from the node, so each node needs them.")
     if plan.is_group:
         notes.append("The cluster needs the LeaderWorkerSet controller. No RDMA resource is requested.")
@@ -184,17 +184,18 @@ def _volumes(plan: Plan, spec: ContainerSpec, name: str, gpus: int) -> tuple[lis
         {"name": "cache", **cache},
     ]
     mounts: list[Object] = [{"name": "shm", "mountPath": "/dev/shm"}]
-    for mount in spec.mounts:
+    for number, mount in enumerate(spec.mounts):
+        kind = {"file": {"type": "File"}, "folder": {"type": "Directory"}}.get(mount.kind, {})
         own: dict[str, Object] = {
             "guard": {"configMap": {"name": f"{name}-guard"}},
             "model": {"hostPath": {"path": mount.source, "type": "Directory"}},
+            "file": {"hostPath": {"path": mount.source, **kind}},
             "hub": {"hostPath": {"path": mount.source, "type": "DirectoryOrCreate"}} if plan.spec.hf_cache else {},
         }
         if own.get(mount.role):
-            volumes.append({"name": mount.role, **own[mount.role]})
-            mounts.append(
-                {"name": mount.role, "mountPath": mount.target} | ({"readOnly": True} if mount.read_only else {})
-            )
+            volume = f"file-{number}" if mount.role == "file" else mount.role
+            volumes.append({"name": volume, **own[mount.role]})
+            mounts.append({"name": volume, "mountPath": mount.target} | ({"readOnly": True} if mount.read_only else {}))
         else:
             mounts.append({"name": "cache", "mountPath": mount.target, "subPath": mount.role})
     return volumes, mounts

@@ -36,6 +36,13 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Download:
+    model: str
+    revision: str
+    files: tuple[str, ...]  # none where the host has them, or they are unknown
+
+
+@dataclass(frozen=True)
 class Preparation:
     """What a job does before its container starts."""
 
@@ -55,7 +62,12 @@ class Preparation:
     also_held: Mapping[str, str] = field(default_factory=dict)  # labels for what the replaced ones may need back
     preflight: tuple[str, ...] = ()  # what to ask of the image beforehand: `config`, and `kernel` on free GPUs
     others_bytes: int = 0  # beside a slice, what may be in use on a GPU that counts as idle
+    companions: tuple[Download, ...] = ()  # a draft model and adapters from the Hub
     starts: bool = True  # false for a job that only fetches
+
+    @property
+    def downloads(self) -> tuple[Download, ...]:
+        return tuple(one for one in (Download(self.model, self.revision, self.files), *self.companions) if one.files)
 
 
 @dataclass(frozen=True)

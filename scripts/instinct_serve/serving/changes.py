@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from instinct_serve.errors import Refusal
-from instinct_serve.gather import Gatherer, completed, gather_for, inspect_hosts
+from instinct_serve.gather import Gatherer, completed, configured, gather_for, inspect_hosts
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
@@ -28,6 +28,7 @@ Decided = tuple[Plan, Facts]
 
 def plan_replace(request: Request, targets: Sequence[Target], connections: Connections) -> Decided:
     """`up --replace`."""
+    request = configured(request, targets, connections)
     asked = completed(request, targets)
     asked = asked if request.model else replace(asked, model="")
     launch = _to_be_replaced(asked, targets, connections)
@@ -52,7 +53,7 @@ def plan_update(
     before = running.plan
     if isinstance(change, Plan):
         return _again(_reached_like(change, before), launch, running, connections, rotate_key)
-    asked = checked(change)
+    asked = checked(configured(change, launch.targets, connections))
     if asked.gpu:
         raise Refusal("usage", "An endpoint is changed on its own hosts.", fix="Leave out --gpu.")
     if asked.hf_cache:

@@ -17,17 +17,20 @@ from instinct_serve.diagnosis.answers import (
 from instinct_serve.diagnosis.causes import Diagnosis, garbled
 from instinct_serve.diagnosis.logtext import shown
 from instinct_serve.diagnosis.phases import CACHE_LINES, logged_cache
+from instinct_serve.diagnosis.pooling import POOLING_PATHS, judge_pooling
 from instinct_serve.launch import Checks
 from instinct_serve.serving.http import Reply, Server
-from instinct_serve.serving.verify import features, verdicts
+from instinct_serve.serving.verify import features, pooling, verdicts
+from instinct_serve.serving.verify.adapters import adapters
 from instinct_serve.serving.verify.interview import Interview, Unanswered
 from instinct_serve.serving.verify.replies import error_text
-from instinct_serve.serving.verify.results import Proved, proved
+from instinct_serve.serving.verify.results import CheckResult, Proved, proved
 from instinct_serve.serving.verify.run import failure, run_checks
 
 _TOOL_CALL_SECONDS = 90
 _TOOL_CALL_TOKENS = 256
 _STREAM_SECONDS = 30
+_ADAPTER_SECONDS = 15
 # Enough to see events arrive and end. Every token adds to the time of `up`.
 _STREAM_TOKENS = 4
 # Each `wait --timeout` begins the deep checks anew, so a thought that loops must not outlast it.
@@ -36,6 +39,7 @@ _WARNINGS = {
     "wrong": "Asked for the capital of France, the model answered {text!r}. Check its answers before relying on it.",
     "unfinished": "The model was still thinking when the test question ran out of tokens; its text is coherent.",
 }
+_Proof = tuple[Checks, list[CheckResult]]
 
 
 def check(
@@ -44,6 +48,51 @@ def check(
     """What was proved, or why the endpoint is not ready. Both times count from now."""
     end, deep_end = time.monotonic() + seconds, time.monotonic() + deep_seconds
     interview, warnings = first_question(server, seconds)
+    proof = _prove_chat if interview.task == "chat" else _prove_pooling
+    if isinstance(outcome := proof(interview, end, warnings), Diagnosis):
+        return outcome
+    checks, results = outcome
+    if found := _unguarded(interview):
+        return found
+    in_time = replace(interview, end=max(deep_end, time.monotonic() + _ADAPTER_SECONDS))
+    results += filter(None, [adapters(in_time)])
+    if found := failure([result for result in results if result.check == "adapters"]):
+        return found
+    warnings += [one.detail for one in results if (one.check, one.verdict) == ("adapters", "inconclusive")]
+    in_depth = run_checks(replace(interview, end=deep_end, thinking_tokens=_THINKING_TOKENS), deep, task="warming up")
+    if found := failure(in_depth):
+        return found
+    unsure = [result.check for result in in_depth if result.verdict != "pass"]
+    warnings += [f"A known fault is not ruled out: the {name} check was inconclusive." for name in unsure]
+    if not server.becomes_healthy(1):
+        return _no_answer(Reply())
+    cache = logged_cache(server.runtime.search_log(server.container, CACHE_LINES))
+    checks |= {"logged_gb": cache.gb, "logged_tokens": cache.tokens, "warnings": warnings}
+    return {**checks, **proved([*results, *in_depth], cast(Proved, earlier))}
+
+
+def _prove_pooling(interview: Interview, end: float, warnings: list[str]) -> _Proof | Diagnosis:
+    replies = pooling.ask_cases(interview, interview.served, seconds=max(end - time.monotonic(), 5))
+    if any(reply.timed_out for reply in replies):
+        raise Unanswered
+    if failed := next((reply for reply in replies if reply.status != 200), None):
+        return _no_answer(failed) if failed.status not in (400, 404, 501) else _other_task(interview.task, failed)
+    verdict = judge_pooling(interview.task, [reply.body for reply in replies])
+    if verdict.kind == "garbled":
+        return replace(garbled(verdict.text), message=f"The server answers, but wrongly. {verdict.text}")
+    warnings += [f"{verdict.text} Check its results before relying on it."] * (verdict.kind == "wrong")
+    checks: Checks = {"served_model_name": interview.served, "max_model_len": interview.context}
+    checks["answer"] = {"verdict": verdict.kind, "text": verdict.text}
+    return checks, [pooling.result_of("answer", interview.task, replies)]
+
+
+def _other_task(task: str, reply: Reply) -> Diagnosis:
+    message = f"The server refuses {POOLING_PATHS[task]} with HTTP {reply.status}: {error_text(reply.body)}"
+    return Diagnosis("wrong_task", message, (), f"Check that the model is one for --task {task}.")
+
+
+def _prove_chat(interview: Interview, end: float, warnings: list[str]) -> _Proof | Diagnosis:
+    server = interview.server
     served, length, chat, reply = interview.served, interview.context, interview.chat, interview.first
 
     def left(most: float) -> float:
@@ -68,33 +117,30 @@ def check(
         parsed, warning = _parsed(reply, call)
         checks["tool_call_parsed"] = parsed
         warnings += [] if parsed else [f"A test tool call {warning}."]
-    if server.key:
-        # Only the guard's own answer shows that it is there: any other comes from vLLM, which let the request in.
-        stranger = replace(server, key=None).ask("/invocations", question(served, chat, length)[1])
-        if stranger.timed_out:
-            raise Unanswered
-        if stranger.status not in (0, 401):
-            fix = "Serve it without --expose and use the SSH tunnel, or use an image whose vLLM has --middleware."
-            message = f"Without the key, the endpoint answered /invocations with HTTP {stranger.status}, not 401."
-            return Diagnosis("unguarded", message, (), fix)
-        if not stranger.status:
-            return _no_answer(stranger)
-    in_depth = run_checks(replace(interview, end=deep_end, thinking_tokens=_THINKING_TOKENS), deep, task="warming up")
-    if found := failure(in_depth):
-        return found
-    unsure = [result.check for result in in_depth if result.verdict != "pass"]
-    warnings += [f"A known fault is not ruled out: the {name} check was inconclusive." for name in unsure]
-    if not server.becomes_healthy(1):
-        return _no_answer(Reply())
-    cache = logged_cache(server.runtime.search_log(server.container, CACHE_LINES))
-    checks |= {"logged_gb": cache.gb, "logged_tokens": cache.tokens, "warnings": warnings}
-    return {**checks, **proved([*results, *in_depth], cast(Proved, earlier))}
+    return checks, results
+
+
+def _unguarded(interview: Interview) -> Diagnosis | None:
+    """Only the guard's own answer shows that it is there: any other comes from vLLM, which let the request in."""
+    if not interview.server.key:
+        return None
+    body = question(interview.served, interview.chat, interview.context)[1]
+    stranger = replace(interview.server, key=None).ask("/invocations", body)
+    if stranger.timed_out:
+        raise Unanswered
+    if stranger.status not in (0, 401):
+        fix = "Serve it without --expose and use the SSH tunnel, or use an image whose vLLM has --middleware."
+        message = f"Without the key, the endpoint answered /invocations with HTTP {stranger.status}, not 401."
+        return Diagnosis("unguarded", message, (), fix)
+    return None if stranger.status else _no_answer(stranger)
 
 
 def first_question(server: Server, seconds: float) -> tuple[Interview, list[str]]:
     """Ask the question with a known answer, as a chat if the model takes one; and the warning if it does not."""
     end = time.monotonic() + seconds
     served, length = served_model(server)
+    if server.plan.spec.task != "chat":
+        return Interview(server, served, length, False, Reply()), []
     reply = server.ask(*question(served, True, length), timeout=seconds)
     has_no_template = lacks_chat_template(reply.status, reply.body)
     if not (400 <= reply.status < 500 or has_no_template):

@@ -13,6 +13,7 @@ from instinct_serve.formats import records
 from instinct_serve.hardware import GIB
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.launch import Launch
+from instinct_serve.planning.companions import companions_of
 from instinct_serve.planning.container import container_of
 from instinct_serve.planning.facts import Facts, HostFacts
 from instinct_serve.planning.plan import Node, Plan
@@ -30,7 +31,8 @@ Leftover = tuple[HostFacts, Fetched]
 def pull(plan: Plan, facts: Facts, connections: Connections, end: float) -> dict[str, Any]:
     """The job's name follows from what it fetches and for whom, so the same command finds it again."""
     spec, users = plan.spec, [(node.owner, node.state_folder) for node in plan.nodes]
-    what = hashlib.sha256(repr([spec.model, spec.revision, spec.image, spec.hf_cache, users]).encode())
+    fetched = [spec.model, spec.revision, spec.image, spec.hf_cache, users, *companions_of(spec)]
+    what = hashlib.sha256(repr(fetched).encode())
     jobs = tuple(replace(job, id=f"instinct-{what.hexdigest()[:12]}", claimed=True) for job in new_jobs(plan, facts))
     launch, meter = Launch(plan, jobs=jobs), Meter()
     for rank, seen in enumerate(observe(launch, connections)):
@@ -75,7 +77,8 @@ def leftovers(hosts: Sequence[HostFacts], connections: Connections) -> list[Left
     needed = {
         word: name
         for name, plan in plans
-        for word in (plan.spec.image, f"models--{plan.spec.model.replace('/', '--')}")
+        for model in (plan.spec.model, *(one.model for one in companions_of(plan.spec)))
+        for word in (plan.spec.image, f"models--{model.replace('/', '--')}")
     }
 
     def on_host(one: HostFacts) -> list[Leftover]:

@@ -11,7 +11,7 @@ from instinct_serve.formats import records
 from instinct_serve.formats.status import Status
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.launch import Launch, Step
-from instinct_serve.planning.container import restart_policy
+from instinct_serve.planning.container import restart_policy, task_in
 from instinct_serve.planning.plan import API_KEY
 from instinct_serve.progress import report
 from instinct_serve.runtimes.seam import Observation
@@ -67,6 +67,8 @@ class Follower:
 
     def _status(self, conclusion: e.Conclude | None) -> Status:
         launch, head = self._driver.launch, self._head
+        if self.server:
+            launch = replace(launch, plan=launch.plan.with_spec(task=self.server.plan.spec.task))
         key = self.server.key if self.server else records.api_key(launch)
         crash = health.last_crash(self._earlier_log()) if head.restarts else None
         status = Status(launch, key, restarts=head.restarts, metrics=self._sample.metrics)
@@ -151,8 +153,11 @@ class Follower:
         if not (self.server and self.server.container == head.container):
             launch = self._driver.launch
             runtime = runtime_of(launch, 0, self._connections)
-            key = records.api_key(launch) if launch.id else runtime.variables(head.container).get(API_KEY)
-            self.server = Server(runtime, launch.plan, head.container, key)
+            plan, key = launch.plan, records.api_key(launch)
+            if not launch.id:
+                variables = runtime.variables(head.container)
+                plan, key = plan.with_spec(task=task_in(variables)), variables.get(API_KEY)
+            self.server = Server(runtime, plan, head.container, key)
         return self.server
 
     def _check(self, launch: Launch, ranks: tuple[Observation, ...], end: float) -> list[e.Check | e.Conclude]:

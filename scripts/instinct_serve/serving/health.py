@@ -33,7 +33,8 @@ def sample(server: Server) -> Sample:
         return Sample()
     found = json.loads(result.stdout)
     figures = load(found["before"], found["after"], found["seconds"], own=found["outcome"] == "ok")
-    return Sample(found["outcome"], figures, bool(found["before"].get("generation_tokens_total")))
+    counter = "generation_tokens_total" if server.plan.spec.task == "chat" else "prompt_tokens_total"
+    return Sample(found["outcome"], figures, bool(found["before"].get(counter)))
 
 
 def hang(found: Sample, is_proven: bool, head: Observation) -> Diagnosis | None:

@@ -6,13 +6,15 @@ from dataclasses import replace
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import GIB
 from instinct_serve.launch import Launch
+from instinct_serve.models.names import is_folder
+from instinct_serve.planning.companions import absent_companions, checkpoint_of, companions_of
 from instinct_serve.planning.container import INNER_PORT, inner_origin, restart_policy, url_host
 from instinct_serve.planning.facts import Facts, HostFacts
 from instinct_serve.planning.fit import fitted_again
 from instinct_serve.planning.placement import already_running, placed_again
 from instinct_serve.planning.plan import LOOPBACK, Node, Plan
 from instinct_serve.planning.reservations import PREFIX, Reservation, occupancy, own_reservations, ports_of
-from instinct_serve.runtimes.seam import Job, Link, Preparation
+from instinct_serve.runtimes.seam import Download, Job, Link, Preparation
 from instinct_serve.serving.retry import try_key
 
 _RELEASE_SECONDS = 60
@@ -20,12 +22,15 @@ _RELEASE_SECONDS = 60
 
 def new_jobs(plan: Plan, facts: Facts) -> tuple[Job, ...]:
     checkpoint = facts.checkpoint_if_readable(plan.spec.model)
-    sizes = (sum(size for _, size in one.missing_files(checkpoint)) for one in facts.hosts)
+    absent = (
+        (one.missing_files(checkpoint), *absent_companions(plan.spec, facts, one).values()) for one in facts.hosts
+    )
+    sizes = (sum(size for files in lists for _, size in files) for lists in absent)
     return tuple(Job(f"instinct-{os.urandom(6).hex()}", download_bytes=size) for size in sizes)
 
 
 def refitted(plan: Plan, facts: Facts) -> Plan:
-    return fitted_again(plan, facts.checkpoint_if_readable(plan.spec.model), may_cap=True)[0]
+    return fitted_again(plan, checkpoint_of(plan.spec, facts), may_cap=True)[0]
 
 
 def next_plan(launch: Launch, facts: Facts, releasing: bool) -> Plan:
@@ -58,6 +63,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
         model=plan.spec.model,
         revision=plan.spec.revision or "main",
         files=tuple(name for name, _ in one.missing_files(facts.checkpoint_if_readable(plan.spec.model))),
+        companions=_companions(plan, facts, one),
         leaving={held.container_id: _inner_address(held) for held in leaving if held.container_id},
         idle=() if is_shared else tuple(gpu.render_node for gpu in whole if gpu.render_node),
         release_seconds=_RELEASE_SECONDS if leaving or launch.tried else 0,
@@ -83,6 +89,15 @@ def own_labels(launch: Launch) -> dict[str, str]:
     labels = {"asked": launch.asked_digest, "request": plan.explanation.request, "restart": plan.spec.restart}
     labels |= {"service": plan.placement.service, "declared": plan.placement.declared}
     return {PREFIX + key: value for key, value in labels.items() if value}
+
+
+def _companions(plan: Plan, facts: Facts, host: HostFacts) -> tuple[Download, ...]:
+    absent = absent_companions(plan.spec, facts, host)
+    return tuple(
+        Download(one.model, one.revision or "main", tuple(name for name, _ in absent.get(one, ())))
+        for one in companions_of(plan.spec)
+        if not is_folder(one.model)
+    )
 
 
 def _inner_address(held: Reservation) -> str:

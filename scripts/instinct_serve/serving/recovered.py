@@ -1,14 +1,24 @@
 """The plan of a launch of which there is no record here, read back from its container."""
 
+import json
 import re
 from dataclasses import replace
 
 from instinct_serve.arguments import parse_arguments, without
 from instinct_serve.errors import Refusal
-from instinct_serve.planning.container import GUARD, GUARD_FOLDER, INNER_COMPILE_CACHE, INNER_HUB_CACHE, container_of
+from instinct_serve.planning.binds import Bind, is_within, read_bind
+from instinct_serve.planning.container import (
+    GUARD,
+    GUARD_FOLDER,
+    INNER_COMPILE_CACHE,
+    INNER_HUB_CACHE,
+    TURNS_FOLDER,
+    container_of,
+    task_in,
+)
 from instinct_serve.planning.plan import API_KEY, RESTART, Plan
+from instinct_serve.planning.request import UNKNOWN
 from instinct_serve.planning.reservations import PLAN, PREFIX
-from instinct_serve.planning.update import UNKNOWN
 from instinct_serve.runtimes.seam import Described
 from instinct_serve.user_text import SECRET_NAME, fault_in
 
@@ -36,6 +46,8 @@ def recovered(labelled: Plan, container: Described) -> Plan:
         hf_cache=None if cache == labelled.nodes[0].hub_cache else cache,
         compile_cache=INNER_COMPILE_CACHE in container.mounts,
         restart=container.labels.get(f"{PREFIX}restart") or (RESTART if policy == "no" else policy),
+        task=task_in(container.env),
+        mounts=_mounts(container),
     )
     # What every container gets is no setting of the plan.
     env = {name: value for name, value in env.items() if container_of(plan, 0).env.get(name) != value}
@@ -51,6 +63,22 @@ def recovered(labelled: Plan, container: Described) -> Plan:
     # Any other variable may have been passed as a secret, and must not come to stand in a plan.
     return _with_env(
         plan, env, [name for name in env if name in secrets or not _SETTING.match(name)], exact.spec.has_key
+    )
+
+
+def _mounts(container: Described) -> tuple[Bind, ...]:
+    """Those of --mount are in a label. Any other that is not one of every launch was made for an argument."""
+    named = [read_bind(text) for text in json.loads(container.labels.get(f"{PREFIX}mounts", "[]"))]
+    usual = {INNER_HUB_CACHE, INNER_COMPILE_CACHE, TURNS_FOLDER, *(bind.target for bind in named)}
+    others = {target: source for target, source in container.mounts.items() if target not in usual}
+    model = container.command[1]
+    return (
+        *(
+            Bind(source, target)
+            for target, source in others.items()
+            if not (is_within(target, GUARD_FOLDER) or is_within(model, target))
+        ),
+        *named,
     )
 
 

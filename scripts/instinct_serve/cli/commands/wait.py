@@ -91,6 +91,8 @@ def _connection(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
     length, tool_call = result["max_model_len"], result.get("tool_call_parsed")
     return [
         ("Served name", result["served_model_name"]),
+        ("Task", result.get("task")),
+        ("Adapters", ", ".join(result.get("adapters", ())) or None),
         ("Base URL", result["base_url"]),
         ("API key", result["api_key"] or "none needed"),
         ("Port", result["port"]),
@@ -98,7 +100,7 @@ def _connection(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
         ("Nodes", ", ".join(node["host"] for node in result.get("nodes", ())) or None),
         ("TP", result["tensor_parallel_size"]),
         ("Context", f"{length:,} tokens" if length else None),
-        ("KV cache", _cache(result["kv_cache"]) if "kv_cache" in result else None),
+        ("KV cache", _cache(result["kv_cache"]) if any(result.get("kv_cache", {}).values()) else None),
         ("Test answer", "{verdict}: {text}".format(**result["answer"]) if "answer" in result else None),
         ("Tool call", None if tool_call is None else "parsed" if tool_call else "not parsed"),
     ]

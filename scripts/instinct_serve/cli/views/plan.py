@@ -88,6 +88,8 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
     nodes = f" on each of {len(hosts)} nodes" if len(hosts) > 1 else ""
     return [
         ("Model", plan["model_id"]),
+        ("Task", plan.get("task")),
+        ("Adapters", ", ".join(plan.get("adapters", ())) or None),
         ("Precision", f"{plan['precision'] or 'unknown'} ({plan['precision_reason']})"),
         ("Weights", f"{plan['weight_memory_gb']} GiB" if plan["weight_memory_gb"] else "unknown"),
         ("Host", ", ".join(hosts) if all(hosts) else None),
@@ -96,6 +98,7 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("Layout", ", ".join(layout)),
         ("Context", f"{plan['max_model_len']:,} tokens" if plan["max_model_len"] else "the model's own"),
         ("Port", f"{plan['port']} on " + (f"{plan['expose']}, with a key" if "expose" in plan else "loopback")),
+        ("Mounts", ", ".join(plan.get("mount", ())) or None),
         ("Image", plan["image"]),
         (
             "Remote code",

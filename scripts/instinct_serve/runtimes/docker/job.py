@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from instinct_serve import packages
 from instinct_serve.files import bundled, source
+from instinct_serve.hosts.facts import Host
 from instinct_serve.hosts.images import has_image
 from instinct_serve.models.names import is_folder
 from instinct_serve.planning.container import GUARD_FILE, INNER_HUB_CACHE, ContainerSpec, Mount, guard_source
@@ -15,7 +16,7 @@ from instinct_serve.planning.plan import Node
 from instinct_serve.planning.reservations import JOB, MOUNT, OWNER, PREFIX, reservations
 from instinct_serve.runtimes.docker.command import docker_run, each, image_for, labels
 from instinct_serve.runtimes.keeper import health_command
-from instinct_serve.runtimes.seam import Job, Link, Preparation
+from instinct_serve.runtimes.seam import Download, Job, Link, Preparation
 
 _DOWNLOAD = (
     "import sys, huggingface_hub as hub; repo, revision, cache, *files = sys.argv[1:]; "
@@ -24,7 +25,13 @@ _DOWNLOAD = (
 _BARRIER_SECONDS = 12 * 3600
 _CACHE_TO_READ = "/opt/instinct-cache"
 _STALL_SECONDS = 1800
-_PROVER = ("diagnosis/logtext.py", "diagnosis/answers.py", "inside/keeper.py", "inside/prove.py")
+_PROVER = (
+    "diagnosis/logtext.py",
+    "diagnosis/answers.py",
+    "diagnosis/pooling.py",
+    "inside/keeper.py",
+    "inside/prove.py",
+)
 
 
 def job_folder(node: Node, job: Job) -> str:
@@ -60,14 +67,13 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
         "stall_seconds": _STALL_SECONDS,
         "ledger": f"{node.state_folder}/fetched",
         "image": image_for(spec, node),
-        "model_folder": ""
-        if is_folder(before.model)
-        else f"{node.hub_cache}/models--{before.model.replace('/', '--')}",
+        "model_folders": _in_cache(node, [before.model, *(one.model for one in before.companions)]),
+        "fetches": _in_cache(node, [one.model for one in before.downloads]),
         "volume": compiled.source if (compiled := spec.mount("compile")) and before.starts else "",
         "is_change": "1" if before.also_held else "",
         "preflight": ",".join(before.preflight if before.starts else ()),
         "token_file": host.token_file or "/dev/null",
-        "downloads": ("image" if _downloader(node, before) == ["false"] else "host") if before.files else "",
+        "downloads": ("image" if _download_here(node, before) == "false" else "host") if before.downloads else "",
         "pull_command": "" if has_image(host, spec.image) else shlex.join([engine, "pull", image_for(spec, node)]),
         "barrier_seconds": _BARRIER_SECONDS * before.has_barrier,
         "host_ports": " ".join(f"{port:04X}" for port in before.ports),
@@ -75,6 +81,11 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
         "busy_bytes": before.others_bytes or bundled("host_checks")["busy"]["used_mib"] << 20,
         "release_seconds": before.release_seconds,
     }
+
+
+def _in_cache(node: Node, models: list[str]) -> str:
+    """One folder on each line."""
+    return "\n".join(f"{node.hub_cache}/models--{one.replace('/', '--')}" for one in models if not is_folder(one))
 
 
 def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> dict[str, str]:
@@ -89,15 +100,18 @@ def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -
         # With vLLM's own variables: a mirror or a proxy that it needs, the download needs too.
         *each("-e", [*(f"{name}={value}" for name, value in spec.env.items()), *spec.secret_names]),
         *("-v", f"{node.hub_cache}:{INNER_HUB_CACHE}", "--entrypoint", "python3", image_for(spec, node)),
-        *("-c", _DOWNLOAD, before.model, before.revision, INNER_HUB_CACHE, *before.files),
     ]
+    fetch = (
+        [*in_image, "-c", _DOWNLOAD, one.model, one.revision, INNER_HUB_CACHE, *one.files] for one in before.downloads
+    )
     return {
         "make_folders": _make_folders(spec, node),
         "create_claim": "$briefly "
         + shlex.join([engine, "volume", "create", *labels(claim)])
         + f' --label "{PREFIX}pid=$$" --label "{PREFIX}boot=$1" "$job"',
-        "download_here": shlex.join(_downloader(node, before)),
-        "download_in_image": shlex.join(in_image),
+        "download_here": _download_here(node, before),
+        "download_in_image": " && ".join(map(shlex.join, fetch)) or "false",
+        "files_are_there": shlex.join(["ls", "-dL", "--", "/", *(m.source for m in spec.mounts if m.role == "file")]),
         "run_container": shlex.join([*run[:3], *_health_check(node, before), *run[3:]]),
         "run_preflight": _preflight(job, spec, node, before),
         "run_link": shlex.join(_link(job, spec, node, before.link) if before.link else ["false"]),
@@ -107,6 +121,7 @@ def _functions(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -
 def _preflight(job: Job, spec: ContainerSpec, node: Node, before: Preparation) -> str:
     """The server's own container, less its port and labels. As root, it must not write into the user's cache."""
     mounts = [Mount("hub", node.hub_cache, _CACHE_TO_READ, True), *(m for m in spec.mounts if m.read_only)]
+    mounts += [replace(m, read_only=True) for m in spec.mounts if m.role == "file" and not m.read_only]
     own = {OWNER: node.owner, JOB: job.id}
     asking = replace(spec, name=f"{job.id}-preflight", command=(), mounts=tuple(mounts), labels=own, published=None)
     words = docker_run(replace(asking, entrypoint=("vllm",)), node)
@@ -153,12 +168,17 @@ def _make_folders(spec: ContainerSpec, node: Node) -> str:
     return " && ".join(steps)
 
 
-def _downloader(node: Node, before: Preparation) -> list[str]:
+def _download_here(node: Node, before: Preparation) -> str:
+    commands = [_downloader(node, before.host, one) for one in before.downloads]
+    return " && ".join(dict.fromkeys(map(shlex.join, commands))) or "false"
+
+
+def _downloader(node: Node, host: Host, wanted: Download) -> list[str]:
     """What can download while the image is still being pulled."""
-    host, repo, revision, files = before.host, before.model, before.revision, before.files
+    repo, revision, files = wanted.model, wanted.revision, wanted.files
     tools = {path.rpartition("/")[2]: path for path in host.downloaders}
     hf = ["download", "--revision", revision, "--cache-dir", host.hub_cache, "--", repo, *files]
-    if not (files and host.hub_cache_writable):
+    if not host.hub_cache_writable:
         return ["false"]
     if node.target and node.target.host is None and packages.available("huggingface_hub"):
         search_path = f"PYTHONPATH={':'.join(filter(None, sys.path))}"

@@ -20,7 +20,7 @@ finish() {
     kill 0
     if [ "$helpers" ]; then "$engine" rm -f $helpers; fi
     if [ "$swapping" ]; then roll_back; fi
-    if [ "$notes_model" ]; then note_model; fi
+    if [ "$our_models" ]; then note_models; fi
     if [ "$claims" ]; then release_claim; fi
     cd "$folder" && rm -f pulling downloading asking waiting draining restoring
     if [ "$is_done" ]; then rm -rf "$folder"; fi
@@ -96,16 +96,24 @@ disk_is_full() { tail -n 20 "$folder/download.log" | grep -qE 'No space left on 
 
 # For `prune`: a model counts as ours only if its folder was not there before, and nobody has added to it since.
 model_files() { (cd "$model_folder" && ls -i blobs snapshots | grep -v incomplete | cksum) 2>/dev/null; }
-note_model() { [ ! -d "$model_folder" ] || note model "$model_folder" "$(model_files)"; }
+note_models() {
+    printf '%s\n' "$our_models" | while IFS= read -r model_folder; do
+        [ ! -d "$model_folder" ] || note model "$model_folder" "$(model_files)"
+    done
+}
+list_our_models() {
+    printf '%s\n' "$model_folders" | while IFS= read -r model_folder; do
+        was=$(sed -n 2p "$(entry model "$model_folder")")
+        if [ ! -e "$model_folder" ] || { [ "$was" ] && [ "$was" = "$(model_files)" ]; }; then printf '%s\n' "$model_folder"; fi
+    done
+}
 entry() { printf %s/%s "$ledger" "$(printf %s "$2" | cksum | tr ' ' -).$1"; }
 note() { mkdir -p "$ledger" && printf '%s\n' "$2" "$3" >"$(entry "$@")"; }
 
 note_use() {
-    echo "$model_folder $image " >"$folder/wants"
-    if [ "$model_folder" ]; then
-        was=$(sed -n 2p "$(entry model "$model_folder")")
-        if [ ! -e "$model_folder" ] || { [ "$was" ] && [ "$was" = "$(model_files)" ]; }; then notes_model=1; fi
-    fi
+    echo "$model_folders $image " >"$folder/wants"
+    [ -z "$fetches" ] || printf '%s\n' "$fetches" >"$folder/fetches"
+    our_models=$(list_our_models)
     touch -c "$(entry image "$image")"
     if [ "$volume" ] && { [ -e "$(entry volume "$volume")" ] || ! "$engine" volume inspect "$volume" >/dev/null; }; then
         note volume "$volume"
@@ -297,6 +305,8 @@ main() {
     prepare
     [ "$starts" ] || { is_done=1 && exit; }
     [ "$barrier_seconds" = 0 ] || await_other_ranks
+    # The engine would make an empty folder in place of a file that has gone since the plan was made.
+    files_are_there >/dev/null || fail run
     make_way
     await_memory || fail gpus
     ports_are_free || fail ports
@@ -307,5 +317,5 @@ main() {
     if [ "$swapping" ] || [ "$restart" != no ]; then await_verdict; fi
 }
 
-verdict= is_done= claims= helpers= swapping= serving= draining= notes_model= engine_start= before= download= asking= briefly=
+verdict= is_done= claims= helpers= swapping= serving= draining= our_models= engine_start= before= download= asking= briefly=
 main </dev/null

@@ -13,7 +13,15 @@ while [ "$patience" -gt 0 ] && prepares; do
     sleep 0.1
 done
 
-if [ -d "$model_cache" ]; then
+if [ -n "$job" ] && [ -s "$folder/fetches" ]; then
+    section downloaded_kib
+    total=0
+    while IFS= read -r fetched; do
+        kib=$(du -skL "$fetched/blobs" 2>/dev/null | cut -f1)
+        total=$((total + ${kib:-0}))
+    done <"$folder/fetches"
+    echo $total
+elif [ -d "$model_cache" ]; then
     section downloaded_kib
     du -skL "$model_cache/blobs" 2>/dev/null | cut -f1
 fi

@@ -26,9 +26,13 @@ class Interview:
     served: str
     context: int | None
     chat: bool
-    first: Reply  # to the question with a known answer
+    first: Reply  # to the question with a known answer; an embedder or a reranker has several of its own
     end: float = math.inf  # by time.monotonic; a request that outlasts it raises Unanswered
     thinking_tokens: int = _THINKING_TOKENS
+
+    @property
+    def task(self) -> str:
+        return self.server.plan.spec.task
 
     @property
     def plain(self) -> Answer:
@@ -57,6 +61,9 @@ class Interview:
     def send(self, body: dict[str, Any], seconds: float = REQUEST_SECONDS) -> Reply:
         return self._in_time([self.server.ask(self.path, body, timeout=self._left(seconds))])[0]
 
+    def send_together(self, path: str, bodies: Sequence[Any], seconds: float = REQUEST_SECONDS) -> list[Reply]:
+        return self._in_time(self.server.ask_together(path, bodies, self._left(seconds)))
+
     def ask(self, prompt: Recall | list[dict[str, Any]], word: str, **more: Any) -> Answer:
         said = read(self.send(self.body(prompt, **more)), word, self.thinks)
         if said.kind == "unfinished" and not self.thinks:
@@ -71,7 +78,7 @@ class Interview:
 
     def recall_together(self, prompts: Sequence[Recall], thinking: bool = False) -> list[Answer]:
         bodies = [self.body(prompt, max_tokens=self.room(thinking)) for prompt in prompts]
-        replies = self._in_time(self.server.ask_together(self.path, bodies, self._left(REQUEST_SECONDS)))
+        replies = self.send_together(self.path, bodies)
         answers = [read(reply, one.word, self.thinks) for reply, one in zip(replies, prompts, strict=True)]
         if any(said.kind == "unfinished" for said in answers) and not (thinking or self.thinks):
             return self.recall_together(prompts, thinking=True)
