@@ -3,14 +3,12 @@
 import base64
 import posixpath
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from instinct_serve.errors import Refusal
 from instinct_serve.files import source
+from instinct_serve.hosts.path_facts import MOST_LINKS, HostPath
 from instinct_serve.shell import Shell
 
-MOST_LINKS = 200
-FILE, FOLDER, SPECIAL, CLOSED, MISSING = "file", "folder", "special", "closed", "missing"
 _LOOK = rf"""
 for given do
     absolute "$given"
@@ -32,14 +30,6 @@ for given do
 done
 """
 _READ = 'absolute "$1"; [ -f "$path" ] && [ -r "$path" ] && head -c "$2" -- "$path" | base64'
-
-
-@dataclass(frozen=True)
-class HostPath:
-    kind: str  # `closed` is one that this user may not read
-    path: str  # absolute
-    real: str = ""  # with its links resolved
-    links: tuple[tuple[str, str], ...] = ()  # of a folder: where each link that leaves it points, and where it ends
 
 
 def look_at(shell: Shell, label: str, paths: Sequence[str]) -> dict[str, HostPath]:

@@ -77,7 +77,7 @@ def _weights_ms(work: Work, running: float, fitted: Mapping[str, float]) -> floa
     touched = 1 - (1 - work.shape.active_experts / max(1, work.shape.experts)) ** running
     shared = fitted["dense_int4" if work.slow_kernel == "dense_int4" else "shared_read"] * work.shared_read_ms
     experts = fitted["int4_experts" if work.slow_kernel == "int4_experts" else "expert_read"] * work.expert_read_ms
-    return shared + experts * touched
+    return float(shared + experts * touched)
 
 
 def _layers_ms(work: Work, fitted: Mapping[str, float]) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.facts import Host
-from instinct_serve.hosts.paths import HostPath
+from instinct_serve.hosts.path_facts import HostPath
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.checkpoint import Checkpoint, Unreadable
 from instinct_serve.models.companions import Companion

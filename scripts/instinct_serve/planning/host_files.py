@@ -8,7 +8,7 @@ from instinct_serve.arguments import Argument
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.hosts.findings import Finding
-from instinct_serve.hosts.paths import CLOSED, FILE, FOLDER, MISSING, MOST_LINKS, SPECIAL, HostPath
+from instinct_serve.hosts.path_facts import CLOSED, FILE, FOLDER, MISSING, MOST_LINKS, SPECIAL, HostPath
 from instinct_serve.planning.binds import Bind, check_path, check_target, covering, is_within, on_the_host
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.path_values import PathValue, paths_in, with_paths
