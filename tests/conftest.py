@@ -16,6 +16,7 @@ from rig.host import GpuHost
 from rig.hub import Hub
 from rig.needs import need_program, need_rig
 from rig.registry import Registry
+from rig.slurm import Slurm, need_slurm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,7 +26,7 @@ _USERS_OWN = (
     "SSH_AUTH_SOCK", "DOCKER_", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES",
 )  # fmt: skip
 _MARKED_BY_FIXTURE = {
-    "rig": {"gpu_host", "make_host", "make_cluster", "vllm_host", "vllm_python"},
+    "rig": {"slurm", "gpu_host", "make_host", "make_cluster", "vllm_host", "vllm_python"},
     "vllm": {"vllm_host", "vllm_cluster", "vllm_python"},
 }
 
@@ -200,3 +201,17 @@ def make_cluster():
 def vllm_cluster(make_cluster):
     """Three hosts of one GPU each, with the CPU image and its model."""
     return make_cluster(3, vllm=True, gpus=Gpus(count=1))
+
+
+@pytest.fixture(scope="session")
+def _lasting_slurm():
+    need_slurm()
+    with closing(Slurm()) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_lasting_slurm):
+    """A login node and two compute nodes. Tests share them, and they are reset after each."""
+    yield _lasting_slurm
+    _lasting_slurm.reset()
