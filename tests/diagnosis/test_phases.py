@@ -91,3 +91,9 @@ def test_slow_fallbacks_in_the_settings():
     eager = parse_arguments(["--enforce-eager"], "user")
     assert [found.name for found in slow_fallbacks([], {}, eager)] == ["aiter_off", "eager_mode"]
     assert slow_fallbacks([f"{INFO}config: enforce_eager=False"], AITER_ON, ()) == ()
+
+
+def test_a_slice_that_waits_for_its_turn_has_not_stalled():
+    log = [f"Waiting for its turn on the GPU: {minutes} min" for minutes in range(20)]
+    assert (read_phase(log).name, read_phase([*log, "The GPU is ready for it"]).name) == ("waiting", "starting")
+    assert len({activity_mark(log[:count]) for count in range(21)}) == 21

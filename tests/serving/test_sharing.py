@@ -21,6 +21,7 @@ from serving.support import (
     leftovers,
     record_files,
     release,
+    settle,
     variables,
 )
 
@@ -130,6 +131,7 @@ def test_slices_share_a_gpu_and_start_and_stop_in_turn(me):
     wait_until(lambda: "its turn" in host.run(["docker", "logs", "third"]).stdout, "the third to wait")
     wait_until(lambda: host.run(["pgrep", "-f", "exec .* drain"]).code == 0, "the stop")
     assert "vLLM" not in host.docker("logs", "third") and answer_of(host, first["port"])
+    assert me.run("status", "third", code=75)["phase"] == "waiting"
     release(host, "slow")
     assert [ended(one)["gpus"] for one in (slow, third)] == [first["gpus"]] * 2
     assert (ended(stop)["state"], containers(host)) == ("stopped", ["slow", "third"])
@@ -139,3 +141,22 @@ def test_slices_share_a_gpu_and_start_and_stop_in_turn(me):
         record.unlink()
     larger = me.run("update", "third", "--memory", "40", "--yes")
     assert (larger["gpus"], sorted(differences(larger))) == (first["gpus"], ["--gpu-memory-utilization", "--memory"])
+
+
+def test_a_failed_slice_is_removed_in_turn_and_a_start_that_is_stuck_loses_its_turn(me):
+    host = me.host
+    me.up("--name", "bad", "--memory", "30", "--no-retry", "--timeout", "0", rules=[{"answer": "!" * 64}], code=75)
+    settle(host)
+    me.up("--name", "stuck", "--memory", "30", "--timeout", "0", rules=[held_at("loading")], code=75)
+    await_hold(host, "stuck")
+    failing = me.start("wait", "bad")
+    wait_until(lambda: host.run(["pgrep", "-f", "exec .* turn 127"]).code == 0, "the removal")
+    assert "bad" in containers(host)
+
+    late = me.start_up("--name", "late", "--memory", "30")
+    wait_until(lambda: "its turn" in host.run(["docker", "logs", "late"]).stdout, "the last to wait")
+    age = "import glob, os; [os.utime(path, (0, 0)) for path in glob.glob('/run/instinct-turns/*')]"
+    host.docker("exec", "stuck", "python3", "-c", age)
+    assert ended(late)["state"] == "ready"
+    release(host, "stuck")
+    assert (ended(failing, 1)["cause"], containers(host)) == ("garbled_output", ["late", "stuck"])

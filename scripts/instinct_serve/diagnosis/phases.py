@@ -19,7 +19,7 @@ _BAR_CLOCK = re.compile(r"\s*\[[\d:]+(?:<[^\]]*|,[^\]]*/[^\]]*)\]")
 
 @dataclass(frozen=True)
 class Phase:
-    """`name` is starting, downloading, loading, compiling, capturing or "warming up"."""
+    """`name` is waiting, starting, downloading, loading, compiling, capturing or "warming up"."""
 
     name: str
     fraction: float | None = None

@@ -179,7 +179,8 @@ def take_turn() -> None:
     if turns and call("/health")[0] == 200:
         signal.alarm(TURN_SECONDS)
         for path in turns:
-            fcntl.flock(os.open(path, os.O_CREAT), fcntl.LOCK_EX)
+            fcntl.flock(turn := os.open(path, os.O_CREAT), fcntl.LOCK_EX)
+            os.utime(turn)
         if not os.fork():  # the child keeps the turn until the container stops
             os.closerange(0, 3)
             time.sleep(2 * DRAIN_SECONDS)
@@ -193,4 +194,4 @@ def healthy() -> None:
 
 
 if __name__ == "__main__" and sys.argv[1] != "prove":
-    {"sample": sample, "health": health, "drain": drain, "healthy": healthy}[sys.argv[1]]()
+    {"sample": sample, "health": health, "drain": drain, "turn": take_turn, "healthy": healthy}[sys.argv[1]]()

@@ -9,15 +9,24 @@ import sys
 import time
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+waited = 0
 for path in os.environ["INSTINCT_TURNS"].split():
-    turn = os.open(path, os.O_CREAT)
-    for second in range(3600):
+    while True:
+        turn = os.open(path, os.O_CREAT)
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
-        if not second:
-            print("Waiting for its turn on the GPU", flush=True)
+        if waited % 60 == 0:
+            print(f"Waiting for its turn on the GPU: {waited // 60} min", flush=True)
+        if waited > 2 and time.time() - os.fstat(turn).st_mtime > 3600:  # its holder is stuck
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+        os.close(turn)
         time.sleep(1)
+        waited += 1
+    os.utime(turn)
+if waited:
+    print("The GPU is ready for it", flush=True)
 if os.fork():
     os.execvp(sys.argv[1], sys.argv[1:])
 while True:  # the child keeps the turn until the server answers

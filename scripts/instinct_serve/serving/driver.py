@@ -113,6 +113,8 @@ class Driver:
                     all(runtime_of(launch, r, connections).accept(j, restart_policy(plan)) for r, j in ranks)
                 )
             case e.Remove(gently):
+                if gently and plan.spec.memory_gb:
+                    report(f"{plan.name} stops as soon as no other slice on its GPU is starting.")
                 drain = inner_origin(plan).removeprefix("http://") * gently
                 on_each(
                     launch,

@@ -11,6 +11,7 @@ _PULL_STALL_SECONDS = 1800
 # Some engines say nothing until a layer is whole, and one layer can be 10 GB.
 _SILENT_PULL_SECONDS = 4 * 3600
 _ENGINE_RESTART_SECONDS = 180
+_DRAIN_STALL_SECONDS = 2100  # a slice may first wait half an hour for its turn
 _RATE_SECONDS = 30
 
 
@@ -35,9 +36,7 @@ class Meter:
         if "asking" in seen.marks and not steps:
             return [Step("checking", "the image's vLLM reads the settings", None, stall_seconds("starting", ()))]
         if "draining" in seen.marks:
-            return [
-                Step("draining", "the old server finishes its requests and stops", None, stall_seconds("starting", ()))
-            ]
+            return [Step("draining", "the old server finishes its requests and stops", None, _DRAIN_STALL_SECONDS)]
         doing = "waiting for the other nodes" if "waiting" in seen.marks else "starting the container"
         return steps or [Step("starting", doing, None, stall_seconds("starting", ()))]
 

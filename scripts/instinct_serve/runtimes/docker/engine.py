@@ -71,8 +71,10 @@ class Docker:
         return self._script("accept.sh", job, restart, timeout=120).ok
 
     def remove(self, job: Job, name: str, gently: bool = False, drain: str = "") -> None:
-        keeper = source("inside/keeper.py") * gently
-        result = self._script("teardown.sh", job, self.node.owner, drain, keeper, timeout=300 + _TURN_SECONDS * gently)
+        words = self.node.owner, drain, source("inside/keeper.py"), "1" * gently
+        slices = '"$1" ps -q --filter "label=$2" --filter "label=$3"'
+        may_wait = gently or self._shell(slices, f"{PREFIX}job={job.id}", f"{PREFIX}memory-mib").stdout.strip() != ""
+        result = self._script("teardown.sh", job, *words, timeout=300 + _TURN_SECONDS * may_wait)
         if not result.ok:
             where, why = self.node.target and self.node.target.label, result.stderr.strip()[-300:]
             message = f"{name} was not removed from {where}: {why or 'Docker does not answer'}."

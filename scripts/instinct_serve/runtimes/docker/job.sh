@@ -272,6 +272,7 @@ await_stall() {
     while [ $quiet -lt "$stall_seconds" ] || is_watched; do
         sleep 10
         now=$("$engine" logs --tail 200 "$new" 2>&1 | sed 's/\([0-9]*%\)\|[0-9]/\1/g' | sort -u | cksum)
+        "$engine" logs --tail 1 "$new" 2>&1 | grep -q '^Waiting for its turn' && before=
         if [ "$now" = "$before" ]; then quiet=$((quiet + 10)); else quiet=0 before=$now; fi
     done
     mark failed.stall

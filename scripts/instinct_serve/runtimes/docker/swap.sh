@@ -1,5 +1,5 @@
 # Put a replaced container aside, and bring it back or let it go. All is read from the containers' names, so any of
-# these can be repeated, by the job or by a later command. They need `engine` and `job`.
+# these can be repeated, by the job or by a later command. They need `engine`, `job` and `keeper`.
 #   NAME.replaced.POLICY.JOB   stopped, and can be resumed
 #   NAME.failed.JOB            the container of a change that was rolled back, kept for its log
 
@@ -25,10 +25,17 @@ park() {
     "$engine" stop -t $STOP_SECONDS "$1"
 }
 
+# A slice that stops without draining still waits for a neighbour that is starting.
+await_turn() {
+    [ "$("$engine" ps -q --filter "id=$1" --filter label=instinct-serve.memory-mib)" ] || return 0
+    "$engine" exec "$1" python3 -I -S -c "$keeper" turn 127.0.0.1:8000
+} >/dev/null 2>&1
+
 restore() {
     olds=$(parked) && new=$(of_job) || return
     [ "$olds" ] || return 0
     if [ "$new" ]; then
+        await_turn "$new"
         "$engine" stop -t $STOP_SECONDS "$new" || return
         case $(field "$new" .Name) in *".failed.$job") ;; *) "$engine" rename "$new" "$(name_of "$new").failed.$job" ;; esac
         await_memory

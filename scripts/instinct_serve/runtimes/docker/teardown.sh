@@ -1,5 +1,5 @@
 # End one rank of a launch: its job first, so that it starts nothing afterwards, then its container.
-engine=$1 job=$2 folder=$3 container=$4 owner=$5 drain_address=$6 keeper=$7
+engine=$1 job=$2 folder=$3 container=$4 owner=$5 drain_address=$6 keeper=$7 gently=$8
 
 if [ -n "$job" ] && [ ! -d "$folder" ]; then
     # It has ended, or it is a job of format 1 that still waits for its claim.
@@ -26,7 +26,8 @@ ours() { "$engine" ps -aq --filter "$filter" --filter "label=instinct-serve.owne
 found=$(ours) || exit 1
 if [ -n "$found" ]; then
     [ -z "$drain_address" ] || "$engine" exec $found python3 -I -S -c "$keeper" drain "$drain_address" >/dev/null 2>&1
-    [ -z "$keeper" ] || "$engine" stop -t $STOP_SECONDS $found >/dev/null
+    [ "$drain_address" ] || await_turn $found
+    [ -z "$gently" ] || "$engine" stop -t $STOP_SECONDS $found >/dev/null
     "$engine" rm -f $found >/dev/null || { sleep 2; [ -z "$(ours)" ]; } || exit 1
 fi
 [ -z "$job" ] || rm -rf "$folder"
