@@ -1,33 +1,26 @@
-"""Measure an endpoint with vLLM's own `vllm bench serve`, run inside its container."""
+"""Measure an endpoint at several loads, and judge each against the predicted range."""
 
-import json
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from instinct_serve.arguments import is_on, render
 from instinct_serve.diagnosis.fallbacks import FALLBACK_LINES, slow_fallbacks
-from instinct_serve.diagnosis.logtext import clean_lines, shown
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
-from instinct_serve.planning.container import inner_origin
+from instinct_serve.formats.measurements import remember_measurement
+from instinct_serve.formats.prompts import Prompts
+from instinct_serve.formats.status import Status
+from instinct_serve.models.checkpoint import Checkpoint
+from instinct_serve.models.sources import load_checkpoint
+from instinct_serve.models.speed import Speed, Workload
 from instinct_serve.planning.plan import Plan
+from instinct_serve.planning.speed import speed_of
 from instinct_serve.progress import report
-from instinct_serve.serving.checks import served_model
 from instinct_serve.serving.http import Server
+from instinct_serve.serving.measuring import Measured, Run, check_run, measure
 
-# A healthy decode reaches a good part of peak bandwidth; an order of magnitude below it, something is off.
-FAR_BELOW = 0.15
-_SECONDS_FOR_A_LEVEL = 3600
-_RESULT = "instinct-bench-result"
-# The key is read from the container's own environment, so it crosses no command line.
-_SCRIPT = f"""file=/tmp/{_RESULT}-$$.json
-OPENAI_API_KEY=$VLLM_API_KEY vllm bench serve --save-result --result-filename "$file" "$@" 2>&1 || exit
-printf '\\n{_RESULT} '
-exec python3 -c 'import os, sys; print(open(sys.argv[1]).read()); os.remove(sys.argv[1])' "$file"
-"""
-_TOKENIZER_FLAGS = ("--tokenizer", "--tokenizer-mode")
+if TYPE_CHECKING:
+    from instinct_serve.serving.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
@@ -36,29 +29,59 @@ class Load:
     input_tokens: int
     output_tokens: int
     rounds: int  # requests for each concurrent stream
+    prompts: Prompts | None = None  # in place of random ones; an answer then has at most `output_tokens`
+
+
+@dataclass(frozen=True)
+class Level:
+    concurrency: int
+    measured: Measured
+    predicted: Speed | None
+
+    @property
+    def verdict(self) -> str | None:
+        """Where the throughput lies, against the predicted range."""
+        if self.predicted is None:
+            return None
+        (low, high), found = self.predicted.output_tokens_per_s_range, self.measured.output_tokens_per_s
+        return "below" if found < low else "above" if found > high else "within"
+
+
+def bench_endpoint(endpoint: "Endpoint", load: Load) -> dict[str, Any]:
+    """The command's JSON."""
+    server = ready_server(endpoint)[1]
+    return {"name": endpoint.name, "model_id": server.plan.spec.model, **bench(server, load)}
+
+
+def ready_server(endpoint: "Endpoint") -> tuple[Status, Server]:
+    status, follower = endpoint._look()
+    if status.state != "ready" or follower.server is None:
+        then = endpoint.command("wait" if status.state == "starting" else "diagnose")
+        message = f"The state of {endpoint.name} is {status.state}."
+        raise Refusal("not_ready", message, "Only a ready endpoint can be measured.", next=then)
+    return status, follower.server
 
 
 def bench(server: Server, load: Load) -> dict[str, Any]:
-    served, length = served_model(server)
-    if length and load.input_tokens + load.output_tokens > length:
-        message = f"{load.input_tokens} + {load.output_tokens} tokens exceed this endpoint's context of {length}."
-        raise Refusal("usage", message, fix="Lower --input-len or --output-len.")
-    levels = []
-    for done, concurrency in enumerate(load.concurrencies):
-        report(f"{concurrency} at once", task="measuring", fraction=done / len(load.concurrencies))
-        levels.append(_measure(server, served, load, concurrency))
-    single = next((level["time_per_token_ms"] for level in levels if level["concurrency"] == 1), None)
-    speed = single_stream(server.plan, single)
-    result = {"input_tokens": load.input_tokens, "output_tokens": load.output_tokens, "levels": levels, **speed}
-    share = speed["share_of_limit"]
+    plan, lengths = server.plan, (load.input_tokens, load.output_tokens)
+    runs = [Run(Workload(count, *lengths), load.rounds, load.prompts) for count in load.concurrencies]
+    if not runs or load.rounds < 1:
+        raise Refusal("usage", "There is nothing to measure.", "Give a concurrency, and 1 or more rounds.")
+    check_run(server, max(runs, key=lambda run: run.requests))
+    checkpoint, levels = _checkpoint(server), list[Level]()
+    for run in runs:
+        report(f"{run.workload.concurrency} at once", task="measuring", fraction=len(levels) / len(runs))
+        levels.append(_level(server, run, checkpoint))
+    last = levels[-1].measured
+    single = next((level.measured.tpot_ms for level in levels if level.concurrency == 1), None)
+    result = {"input_tokens": last.input_tokens, "output_tokens": last.output_tokens, "levels": [*map(_row, levels)]}
+    result |= {**single_stream(plan, single), "warnings": [*_warnings(levels, load)]}
+    # A doubt widens the range, so lying within it then says little.
+    is_sound = all(one.predicted and not one.predicted.doubts and one.verdict != "below" for one in levels)
     # A launch known only by its labels has no arguments to judge.
-    if server.plan.spec.image and (share is None or share < FAR_BELOW):
-        found = slow_fallbacks(
-            server.runtime.search_log(server.container, FALLBACK_LINES),
-            server.plan.spec.env,
-            server.plan.spec.arguments,
-        )
-        result["slow_fallbacks"] = [asdict(fallback) for fallback in found]
+    if plan.spec.image and not is_sound:
+        lines = server.runtime.search_log(server.container, FALLBACK_LINES)
+        result["slow_fallbacks"] = [*map(asdict, slow_fallbacks(lines, plan.spec.env, plan.spec.arguments))]
     return result
 
 
@@ -78,42 +101,49 @@ def single_stream(plan: Plan, time_per_token_ms: float | None) -> dict[str, floa
     }
 
 
-def _measure(server: Server, served: str, load: Load, concurrency: int) -> dict[str, Any]:
-    plan, requests = server.plan, concurrency * load.rounds
-    flags = {
-        "--base-url": inner_origin(plan),
-        "--model": plan.spec.model,
-        "--served-model-name": served,
-        "--dataset-name": "random",
-        "--random-input-len": load.input_tokens,
-        "--random-output-len": load.output_tokens,
-        "--num-prompts": requests,
-        "--max-concurrency": concurrency,
-    }
-    words = [f"{flag}={value}" for flag, value in flags.items()]
-    # New prompts each time, or the prefix cache would answer for the prefill.
-    words += [f"--seed={random.randrange(2**31)}", "--ignore-eos", "--disable-tqdm"]
-    words += render(argument for argument in plan.spec.arguments if argument.key in _TOKENIZER_FLAGS)
-    words += ["--trust-remote-code"] if is_on(plan.spec.arguments, "--trust-remote-code") else []
-    result = server.runtime.exec(server.container, ["sh", "-c", _SCRIPT, "sh", *words], timeout=_SECONDS_FOR_A_LEVEL)
-    said, _, figures = result.stdout.rpartition(f"\n{_RESULT} ")
+def _checkpoint(server: Server) -> Checkpoint | None:
+    spec, shell = server.plan.spec, server.runtime.shell
+    if not spec.image:
+        return None
     try:
-        found = json.loads(figures)
-        if not found["completed"]:
-            raise ValueError
-        return {
-            "concurrency": concurrency,
-            "requests": found["completed"],
-            "failed": requests - found["completed"],
-            "time_to_first_token_ms": round(found["median_ttft_ms"], 1),
-            "time_to_first_token_p99_ms": round(found["p99_ttft_ms"], 1),
-            "time_per_token_ms": round(found["median_tpot_ms"], 2),
-            "output_tokens_per_s": round(found["output_throughput"], 1),
-        }
-    except (ValueError, KeyError, TypeError):
-        raise Refusal(
-            "bench_failed",
-            f"`vllm bench serve` gave no result at concurrency {concurrency}.",
-            fix=f"Check the endpoint with `status {plan.name}`. The image needs vLLM 0.9 or later.",
-            evidence=[shown(line) for line in clean_lines((said or figures) + result.stderr)[-4:]],
-        ) from None
+        return load_checkpoint(spec.model, revision=spec.revision, offline=True, shell=shell, hub_cache=spec.hf_cache)
+    except Refusal:
+        return None
+
+
+def _level(server: Server, run: Run, checkpoint: Checkpoint | None) -> Level:
+    found = measure(server, run)
+    assert found
+    workload = Workload(run.workload.concurrency, max(1, found.input_tokens), max(1, found.output_tokens))
+    # Real prompts share prefixes and differ in length, which the prediction knows nothing of.
+    if not (found.failed or found.others or run.prompts):
+        remember_measurement(server.plan, workload, found.tpot_ms, found.output_tokens_per_s)
+    # Uncalibrated, or one slow run would make the next look healthy.
+    return Level(workload.concurrency, found, speed_of(server.plan, checkpoint, workload))
+
+
+def _row(level: Level) -> dict[str, Any]:
+    found = level.measured
+    return {
+        "concurrency": level.concurrency,
+        "requests": found.requests,
+        "failed": found.failed,
+        "time_to_first_token_ms": found.first_token_ms,
+        "time_to_first_token_p99_ms": found.first_token_p99_ms,
+        "time_per_token_ms": found.tpot_ms,
+        "output_tokens_per_s": round(found.output_tokens_per_s, 1),
+        "predicted_range": level.predicted and list(level.predicted.output_tokens_per_s_range),
+        "verdict": level.verdict,
+    }
+
+
+def _warnings(levels: Sequence[Level], load: Load) -> Iterator[str]:
+    widest = max(levels, key=lambda level: level.concurrency)
+    if others := sum(level.measured.others for level in levels):
+        yield f"About {others} requests of other clients ran meanwhile, so these figures are too low."
+    elif any(level.verdict == "below" for level in levels):
+        yield "It is slower than predicted for this model and GPU. `tune` searches for faster settings."
+    if widest.predicted and (most := widest.predicted.most_requests or widest.concurrency) < widest.concurrency:
+        yield f"Its cache or --max-num-seqs lets about {most} run at once, and the others wait."
+    if load.prompts and len(load.prompts.items) < widest.concurrency * load.rounds:
+        yield "The file has fewer prompts than a run has requests. The repeats hit the prefix cache, which flatters."

@@ -1,9 +1,10 @@
 """One of the user's endpoints, from its first try to its stop."""
 
+import contextlib
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ from instinct_serve.serving.verify.run import verify
 
 if TYPE_CHECKING:
     from instinct_serve.api import Client
+    from instinct_serve.formats.prompts import Prompts
 
 _FOLLOW_SECONDS = 0.5
 
@@ -123,17 +125,38 @@ class Endpoint:
         return first_failure(launch, observe(launch, self._connections, log=WHOLE_LOG)).diagnosis
 
     def bench(
-        self, concurrency: Sequence[int] = (1, 8, 32), input_len: int = 512, output_len: int = 128, rounds: int = 4
+        self,
+        concurrency: Sequence[int] = (1, 8, 32),
+        input_len: int = 512,
+        output_len: int = 128,
+        rounds: int = 4,
+        prompts: "str | os.PathLike[str] | Prompts | None" = None,
     ) -> dict[str, Any]:
-        from instinct_serve.serving.bench import Load, bench
+        """`prompts` is a JSONL file, to be replayed in place of random ones."""
+        from instinct_serve.formats.prompts import Prompts, read_prompts
+        from instinct_serve.serving.bench import Load, bench_endpoint
 
-        status, follower = self._look()
-        if status.state != "ready" or follower.server is None:
-            then = self.command("wait" if status.state == "starting" else "diagnose")
-            message = f"The state of {self.name} is {status.state}."
-            raise Refusal("not_ready", message, "Only a ready endpoint can be measured.", next=then)
-        measured = bench(follower.server, Load(concurrency, input_len, output_len, rounds))
-        return {"name": self.name, "model_id": status.launch.plan.spec.model, **measured}
+        own = prompts if prompts is None or isinstance(prompts, Prompts) else read_prompts(prompts)
+        return bench_endpoint(self, Load(concurrency, input_len, output_len, rounds, own))
+
+    def tune(
+        self,
+        *,
+        timeout: float | None = None,
+        confirm: Callable[[dict[str, Any]], object] = lambda shown: None,
+        **flags: Any,
+    ) -> dict[str, Any]:
+        """Try other settings and end on the best; it is down between trials. `flags` are those of the command.
+
+        `confirm` is shown what would be tried, and raises to prevent it.
+        """
+        from instinct_serve.tuning.run import tune
+
+        try:
+            return tune(self._client, self._connections, self, flags, timeout, confirm)
+        finally:
+            with contextlib.suppress(Refusal):  # each trial was a new launch
+                self._launch = self._client.get(self.name)._launch
 
     def verify(self, quick: bool = False) -> dict[str, Any]:
         """Prove its answers, and change nothing. A check that fails is a result, with `error`."""

@@ -8,10 +8,19 @@ from instinct_serve.cli.options import (
     add_name_arguments,
     client_for,
 )
-from instinct_serve.cli.parser import positive_int
+from instinct_serve.cli.output import save_output
+from instinct_serve.cli.parser import one_line, positive_int
 from instinct_serve.cli.text import Page
+from instinct_serve.cli.views.chart import show_chart
+from instinct_serve.errors import Refusal
+from instinct_serve.formats.charts import points_of_levels, svg
+from instinct_serve.formats.prompts import read_prompts
 
-EXAMPLES = ("bench vllm-qwen3-32b", "bench vllm-qwen3-32b --concurrency 1,16,128 --input-len 4096")
+EXAMPLES = (
+    "bench vllm-qwen3-32b",
+    "bench vllm-qwen3-32b --concurrency 1,16,128 --input-len 4096",
+    "bench vllm-qwen3-32b --prompts requests.jsonl --chart speed.svg",
+)
 _MOST_LEVELS = 12
 _WIDTH = 40
 _COLUMNS = {
@@ -31,13 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--input-len", type=positive_int, default=512, metavar="N", help="tokens in each prompt (default: 512)")
     add("--output-len", type=positive_int, default=128, metavar="N", help="tokens in each answer (default: 128)")
     add("--rounds", type=positive_int, default=4, metavar="N", help="requests for each stream (default: 4)")
+    add("--prompts", type=one_line, metavar="FILE", help="replay the prompts of this JSONL file, not random ones")
+    add("--chart", type=one_line, metavar="FILE", help="write the chart to this SVG file")
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
+    prompts = read_prompts(options.prompts) if options.prompts else None  # a bad file needs no host
+    load = options.concurrency, options.input_len, options.output_len, options.rounds, prompts
     with client_for(options) as client:
-        return client.get(options.name).bench(
-            options.concurrency, options.input_len, options.output_len, options.rounds
-        )
+        result = client.get(options.name).bench(*load)
+    if options.chart:
+        try:
+            result["chart"] = save_output(options.chart, svg(result["name"], points_of_levels(result)))
+        except Refusal as refusal:  # the measurements must not be lost to this
+            result["warnings"].append(refusal.message)
+    return result
 
 
 def _levels(text: str) -> list[int]:
@@ -59,6 +76,10 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
         "Output tokens a second",
         [(f"{one['concurrency']} at once", one["output_tokens_per_s"]) for one in levels],
     )
+    judged = [one for one in levels if one.get("verdict")]
+    line = "{concurrency} at once: {verdict} the predicted {predicted_range[0]:,g} to {predicted_range[1]:,g}"
+    page.bullets("Against the prediction", [line.format(**one) for one in judged])
+    show_chart(page, points_of_levels(result))
     speed, limit = result["single_stream_tokens_per_s"], result["bandwidth_limit_tokens_per_s"]
     if speed and limit:
         _chart(page, "One stream against memory bandwidth, tokens a second", [("measured", speed), ("limit", limit)])
@@ -66,6 +87,9 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
         f"{one['name']}: {one['evidence'].rstrip('.')}. {one['fix']}" for one in result.get("slow_fallbacks", ())
     ]
     page.bullets("Slow fallbacks", fallbacks, "bold yellow")
+    page.bullets("Warnings", result.get("warnings", ()), "bold yellow")
+    if "chart" in result:
+        page.line(f"\nChart: {result['chart']}")
 
 
 def _chart(page: Page, title: str, bars: Sequence[tuple[str, float]]) -> None:
