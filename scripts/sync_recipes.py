@@ -1,7 +1,10 @@
 #!/usr/bin/env python3
 # /// script
 # requires-python = ">=3.10"
-# dependencies = ["huggingface_hub>=1.0", "packaging>=23", "paramiko>=3.4", "PyYAML>=6", "requests>=2.31", "rich>=13"]
+# dependencies = [
+#   "huggingface_hub>=1.0", "packaging>=23", "paramiko>=3.4", "python_dotenv>=1", "PyYAML>=6", "requests>=2.31",
+#   "rich>=13", "shfmt_py>=4",
+# ]
 # ///
 """Refresh vLLM's recipes and the newest image tag."""
 

@@ -12,14 +12,18 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 from instinct_serve.errors import Refusal
 from instinct_serve.paths import user_cache
 from instinct_serve.progress import report
 
-REQUIREMENTS = ("huggingface_hub>=1.0", "packaging>=23", "paramiko>=3.4", "PyYAML>=6", "requests>=2.31", "rich>=13")
-_DISTRIBUTIONS = {"yaml": "PyYAML"}
+REQUIREMENTS = (
+    *("huggingface_hub>=1.0", "packaging>=23", "paramiko>=3.4", "python_dotenv>=1", "PyYAML>=6", "requests>=2.31"),
+    *("rich>=13", "shfmt_py>=4"),
+)
+_DISTRIBUTIONS = {"yaml": "PyYAML", "dotenv": "python_dotenv"}
 OPT_OUT = "INSTINCT_NO_INSTALL"
 _INSTALL_SECONDS = 900
 _one_at_a_time = threading.Lock()
@@ -34,16 +38,39 @@ def available(module: str) -> bool:
 
 def require(module: str) -> None:
     """Call before importing a third-party package. Raises the Refusal `missing_package`."""
+    _provide(module, lambda: available(module))
+
+
+def program(name: str, package: str) -> Path:
+    """The executable that a package brings, whether or not it is on the PATH. Raises the Refusal `missing_package`."""
+    _provide(package, lambda: bool(_copies(name, package)))
+    return _copies(name, package)[0]
+
+
+def _provide(package: str, is_there: Callable[[], bool]) -> None:
     with _one_at_a_time:
-        if available(module):
+        if is_there():
             return
         problem = f"{OPT_OUT} is set" if os.environ.get(OPT_OUT) else _install()
-        if not available(module):
+        if not is_there():
             raise Refusal(
                 "missing_package",
-                f"The Python package {module} is missing or too old, and was not installed: {problem}.",
+                f"The Python package {package} is missing or too old, and was not installed: {problem}.",
                 fix=shlex.join([sys.executable, "-m", "pip", "install", *REQUIREMENTS]),
             )
+
+
+def _copies(name: str, package: str) -> list[Path]:
+    from importlib import metadata
+
+    recent = (one for one in metadata.distributions(name=package) if _numbers(one.version) >= _oldest(package))
+    installed = [Path(str(file.locate())) for one in recent for file in one.files or () if file.stem == name]
+    # After `pip install --target`, the package's own record names the wrong folder.
+    return [path for path in (*installed, *_private_folder().glob(f"bin/{name}*")) if path.is_file()]
+
+
+def _oldest(package: str) -> list[int]:
+    return _numbers(dict(wanted.split(">=") for wanted in REQUIREMENTS)[package])
 
 
 def _usable(module: str) -> bool:
@@ -52,13 +79,12 @@ def _usable(module: str) -> bool:
     if spec is None or spec.origin is None:
         return False
     name = _DISTRIBUTIONS.get(module, module)
-    oldest = dict(wanted.split(">=") for wanted in REQUIREMENTS)[name]
     # importlib.metadata reads the same folder names, and takes longer to import than a plan takes to make.
     records = Path(spec.origin).parent.parent.glob("*-info")
     found = [
         _numbers(record.stem.split("-")[1]) for record in records if record.name.lower().startswith(f"{name.lower()}-")
     ]
-    return not found or max(found) >= _numbers(oldest)
+    return not found or max(found) >= _oldest(name)
 
 
 def _numbers(version: str) -> list[int]:

@@ -207,7 +207,7 @@ def test_the_requirements_agree_everywhere():
     assert len(scripts) == 5
     assert listed(r"(?s)\ndependencies = \[(.*?)\]", CHECKOUT / "pyproject.toml") == packages.REQUIREMENTS
     for script in scripts:
-        header = r'# /// script\n# requires-python = ">=3.10"\n# dependencies = \[(.*)\]\n# ///\n'
+        header = r'(?s)# /// script\n# requires-python = ">=3.10"\n# dependencies = \[(.*?)\]\n# ///\n'
         assert listed(header, script) == packages.REQUIREMENTS
 
 
