@@ -20,6 +20,7 @@ from rig import cli
 PAGE = (cli.CHECKOUT / "docs/import.md").read_text()
 SCRIPT, STACK = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("bash", "yaml"))
 COMPOSE = f"services:\n  chat:\n    image: {IMAGE}\n    command: >\n      a/b\n      -tp 2\n    ports:\n    - 80:8000\n"
+WRITER = "cat >c.yaml <<'END'\nport: 9000\nEND\nvllm serve a/b --config c.yaml\n"
 SECRET = "Zq7-hush-4417"
 SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -28,6 +29,7 @@ SAVED = {
     "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
     "no last line break": lambda text: text.rstrip().encode(),
     "no-break spaces": lambda text: text.replace(" ", "\u00a0").encode(),
+    "colours": lambda text: text.replace("vllm", "\x1b[01;31mvllm\x1b[m").encode(),
     "indented": lambda text: textwrap.indent(text, "    ").encode(),
     "markdown": lambda text: f"It's run like this:\n\n```\n{text}```\n".encode(),
 }
@@ -56,7 +58,7 @@ def test_no_file_is_lost(tmp_path):
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
-@pytest.mark.parametrize("text", [SCRIPT, COMPOSE], ids=["script", "compose"])
+@pytest.mark.parametrize("text", [SCRIPT, WRITER, COMPOSE], ids=["script", "here-document", "compose"])
 def test_a_file_reads_the_same_however_it_was_saved(text, save):
     assert imported(save(text)).stack == imported(text).stack
 

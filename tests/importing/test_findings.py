@@ -61,7 +61,10 @@ def test_the_containers_paths_become_the_hosts(tmp_path):
         "hf_cache": "/srv/hf/hub",
         "lora": {"x": "/srv/m/x"},
         "mount": ["/srv/out:/out:rw"],
-        "args": ["--chat-template", f"{tmp_path}/t/a.jinja", "--speculative-config", '{"model":"/srv/m/small"}'],
+        "args": [
+            *("--chat-template", f"{tmp_path}/t/a.jinja", "--speculative-config", '{"model":"/srv/m/small"}'),
+            *("--served-model-name", "/m/big"),
+        ],
     }
 
 

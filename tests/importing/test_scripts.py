@@ -127,6 +127,7 @@ def test_a_loop_gives_a_service_for_each_round():
         ("vllm serve a/b --dtype half \u2013port 1", "typographic"),
         ("true\nvllm serve a/b --x 'open", "Line 2"),
         (f"{DOCKER} \\\n  # -e A=1 \\\n  {IMAGE} a/b", "names no image"),
+        ("bash <<END\nvllm serve a/b", "here-document is not closed"),
         ("ssh box 'vllm serve a/b'", "ssh"),
         ("./start.sh", "start.sh"),
         ("", "No vLLM server"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -115,13 +116,15 @@ def _named(services: Sequence[Service]) -> dict[str, Service]:
         own = spelled(service.container.name) if service.container else ""
         model = re.sub(r"/snapshots/.*", "", service.model).rstrip("/").rpartition("/")[2].rpartition("--")[2]
         first = _slug("" if "$" in own else own) or _slug(model) or "model"
+        first = "vllm-gateway" if first == "gateway" else first  # a stack's own has that name
         names = (first if count == 1 else f"{first}-{count}" for count in range(1, len(services) + 1))
         named[next(name for name in names if name not in named)] = service
     return named
 
 
 def _slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")[:32].strip("-")
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^a-z0-9]+", "-", plain.lower()).strip("-")[:32].strip("-")
 
 
 def _checkpoint(model: str, offline: bool) -> Checkpoint | None:

@@ -21,7 +21,7 @@ def text_of(content: bytes) -> str:
     if re.search(r"[\x00-\x08\ue000-\ue002]", text):
         raise refusal("The input is not text.", "Give a shell script, a command line or a Compose file.")
     text = re.sub(r"\r+\n?", "\n", text)
-    return re.sub(r"[\u200b\ufeff\x1a]", "", re.sub(r"[\u00a0\u202f]", " ", text))
+    return re.sub(r"[\u200b\ufeff\x1a]|\x1b\[[0-9;]*m", "", re.sub(r"[\u00a0\u202f]", " ", text))
 
 
 def unwrapped(text: str) -> str:
@@ -43,6 +43,8 @@ def as_typed(text: str) -> tuple[str, list[Finding]]:
         why = f"A space or comment follows it on line {line}, so a shell ends the command there. It was read as meant."
         notes.append(Finding("\\", why))
         text = _LOOSE_BACKSLASH.sub(r"\\", text)
+    ends = set(re.findall(r"""<<-?[ \t]*["'\\]?(\w+)""", text))
+    text = "\n".join(line.rstrip() if line.strip() in ends else line for line in text.split("\n"))
     if "\n" not in text.strip():
         text = re.sub(r" \\ +", " ", text)  # line breaks were lost on the way
     lines = text.split("\n")

@@ -16,6 +16,7 @@ from instinct_serve.importing.unknowns import unknown
 
 Node = dict[str, Any]
 _PLACEHOLDER = re.compile(rb"(?<![<\\])<[A-Za-z](?:[\w ./:,-]{0,80}\w)?(?<! [12])>")
+_HINTS = {b"closing quote": ": a quote is not closed", b"here-document": ": a here-document is not closed"}
 _SECONDS = 20
 _MEMORY = 512 * 2**20
 _LARGEST_TREE = 64 * 2**20
@@ -75,7 +76,7 @@ def _parse(script: bytes) -> Node:
             raise too_complex() from None
     # The parser's own words are not passed on, since they can quote the script.
     if process.returncode and (at := re.match(rb"(?:<standard input>:)?(\d+):\d+: (.*)", complaint)):
-        hint = ": a quote is not closed" if b"closing quote" in at[2] else ""
+        hint = next((hint for words, hint in _HINTS.items() if words in at[2]), "")
         raise SyntaxError(hint, ("", int(at[1]), 0, ""))
     if process.returncode or len(tree) > _LARGEST_TREE:
         raise too_complex()

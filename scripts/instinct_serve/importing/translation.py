@@ -52,6 +52,9 @@ class _Translation:
         for flag, key in _OWN_KEYS.items():
             if re.fullmatch("[1-9][0-9]{0,8}", value := value_of(arguments, flag) or ""):
                 keys[key], arguments = int(value), without(arguments, flag)
+        if keys["model"] != service.model and not find(arguments, "--served-model-name"):
+            # Clients ask for the model by the path that vLLM was given.
+            arguments = (*arguments, Argument("--served-model-name", (service.model,)))
         modules = find(arguments, "--lora-modules")
         if modules and modules.values and all(re.fullmatch(r"[\w.-]+=[^,]+", one) for one in modules.values):
             keys["lora"], arguments = dict(one.split("=", 1) for one in modules.values), without(arguments, modules.key)
