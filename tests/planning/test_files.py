@@ -77,6 +77,11 @@ def updated(running, *unset, **fields):
         ("--chat-template", "template_chatml.jinja", []),
         ("--tokenizer", "acme/words", []),
         ("--tokenizer", "a/b/c", ["a/b/c"]),
+        ("--tokenizer", "words", ["words"]),
+        ("--tokenizer", "gpt2", []),
+        ("--lora-modules", "a=checkpoint-500", ["checkpoint-500"]),
+        ("-sc", '{"model": "ngram"}', []),
+        ("-sc", '{"model": "acme.drafts.Proposer"}', []),
         ("--generation-config", "vllm", []),
         ("--tool-parser-plugin", "parser.py", ["parser.py"]),
         ("--tool-parser-plugin", "acme.parser", []),
@@ -192,6 +197,9 @@ def test_adapters_set_their_flags_and_take_memory(hub, tmp_path):
     assert made["fit"]["overhead_gb"] - plan()["fit"]["overhead_gb"] == pytest.approx(2 * 2 * 828e6 / GIB, rel=0.03)
     assert "give it 64" in refusal(plan("--lora", "one=./a,b", "--", "--max-lora-rank", "16"), "usage")
     assert "--enable-lora" in plan("--", "--lora-modules", "two=acme/tuned")["vllm_args"]
+    write_adapter(tmp_path / "bare", MODEL, rank=24)
+    bare = plan("--", "--lora-modules", "a=bare")
+    assert (value(bare, "--max-lora-rank"), volumes(bare)) == ("32", [f"{tmp_path}/bare:{tmp_path}/bare:ro"])
     assert "--lora adapter=acme/tuned" in refusal(plan(model="acme/tuned"), "not_a_chat_model")
 
 

@@ -28,7 +28,8 @@ def shelf(hub, tmp_path):
         MODULES | {"sentence_bert_config.json": '{"max_seq_length": 256}'},
         architectures=["XLMRobertaModel"],
     )
-    encoder("acme/bge-scores", **SCORER)
+    for name in ("acme/scores", "acme/bge-scores", "cross-encoder/ms-marco-MiniLM-L6-v2"):
+        encoder(name, **SCORER)
     encoder("acme/moods", **SCORER | {"id2label": {"0": "sad", "1": "glad"}})
     for name, more in {
         "Qwen/Qwen3-Reranker-4B": {},
@@ -45,12 +46,13 @@ def shelf(hub, tmp_path):
     [
         ("acme/vectors", "embed"),
         ("acme/finder", "embed"),
-        ("acme/bge-scores", "rerank"),
+        ("acme/scores", "rerank"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "rerank"),
         ("Qwen/Qwen3-Reranker-4B", "rerank"),
     ],
 )
 def test_it_is_refused_without_the_task_and_pools_with_it(model, task, tmp_path):
-    assert "--task" in refusal(plan(model=model), "not_a_chat_model")
+    assert f"--task {task}" in refusal(plan(model=model), "not_a_chat_model")
     made = plan("--task", task, "--out", tmp_path / "plan.json", model=model)
     assert (made["task"], value(made, "--runner"), made["fit"]["verdict"]) == (task, "pooling", "go")
     assert not {"--tool-call-parser", "--enable-auto-tool-choice", "--reasoning-parser", "--attention-backend"} & {
@@ -75,6 +77,12 @@ def test_it_is_refused_without_the_task_and_pools_with_it(model, task, tmp_path)
 def test_a_model_of_another_kind_is_refused(model, task, words):
     assert words in refusal(plan("--task", task, model=model), "wrong_task")
     assert warned(plan("--task", task, "--force", model=model), "Forced")
+
+
+def test_the_architecture_outranks_the_name_and_only_a_rerankers_name_is_trusted_alone():
+    assert plan("--task", "rerank", model="acme/bge-scores")["task"] == "rerank"
+    assert plan("--task", "rerank", "--offline", model="acme/bge-unread")["task"] == "rerank"
+    assert "--task rerank" in refusal(plan("--task", "embed", "--offline", model="acme/bge-reranker"), "wrong_task")
 
 
 def test_vllms_own_flags_cannot_stand_in_for_the_task_but_can_convert_a_model():

@@ -23,10 +23,10 @@ class PathValue:
 
 
 def as_folder(model: str) -> str | None:
-    """For a value that is a Hub id or a folder. The Hub's oldest ids have no publisher."""
+    """For a value that is a Hub id or a folder."""
     if is_folder(model):
         return model
-    return None if is_hub_id(model) or "/" not in model or "://" in model else f"./{model}"
+    return None if is_hub_id(model) or "://" in model or _is("no_folder", model) else f"./{model}"
 
 
 def with_paths(argument: Argument, place: Callable[[PathValue], str]) -> Argument:

@@ -32,6 +32,7 @@ def kind_by_name(model_id: str, recipe: Mapping[str, Any]) -> Mapping[str, Any] 
     kinds: Sequence[Mapping[str, Any]] = bundled("blacklist")["not_chat"]
     for kind in kinds:
         listed = model_id.lower() in map(str.lower, kind.get("models", ()))
+        listed = listed or model_id.lower().partition("/")[0] in kind.get("publishers", ())
         described = "text" not in tasks and _search(kind.get("description"), meta.get("description", ""))
         by_recipe = tasks.intersection(kind.get("tasks", ())) or _search(kind.get("base_args"), base_args)
         if listed or described or by_recipe or _has_word(model_id, kind.get("names")):

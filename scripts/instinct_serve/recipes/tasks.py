@@ -27,7 +27,7 @@ def objection_to_task(selection: "Selection", traits: ModelTraits | None, argume
         if runner not in (None, "auto", "pooling"):
             return Refusal("usage", f"--task {selection.task} contradicts --runner {runner}.", "Leave out one of them.")
         is_converted = convert in ("embed", "classify") or field_of(arguments, _OVERRIDES, "architectures")
-        return None if is_converted or not traits else _unsuited(selection, traits)
+        return None if is_converted else _unsuited(selection, traits)
     if refusal := objection_by_architecture(model, traits.architectures if traits else ()):
         return refusal
     if runner == "pooling" or convert in ("embed", "classify"):
@@ -39,11 +39,15 @@ def objection_to_task(selection: "Selection", traits: ModelTraits | None, argume
     return None
 
 
-def _unsuited(selection: "Selection", traits: ModelTraits) -> Refusal | None:
+def _unsuited(selection: "Selection", traits: ModelTraits | None) -> Refusal | None:
     def refusal(what: str, fix: str) -> Refusal:
         return Refusal("wrong_task", f"{selection.model_id} is {what}.", f"{fix} {_ANYWAY}")
 
-    built, named = kind_by_architecture(traits.architectures), kind_by_name(selection.model_id, selection.recipe)
+    reranker = refusal("a reranker, which gives no embeddings", "Use --task rerank.")
+    named = kind_by_name(selection.model_id, selection.recipe)
+    if not traits:  # an embedder's name may also be a reranker's, as BGE's is
+        return reranker if selection.task == "embed" and named and named.get("task") == "rerank" else None
+    built = kind_by_architecture(traits.architectures)
     if built and "task" not in built and built["kind"] != "other":
         return refusal(built["what"], built["alternative"])
     if built and built["kind"] == "classification" and not _has_one_score(traits):
@@ -53,7 +57,7 @@ def _unsuited(selection: "Selection", traits: ModelTraits) -> Refusal | None:
     suits = suits or (built and "embed")
     if selection.task == "embed":
         if suits == "rerank":
-            return refusal("a reranker, which gives no embeddings", "Use --task rerank.")
+            return reranker
         plain = "a chat or base model, whose vectors were not trained for search"
         return None if suits else refusal(plain, "Serve an embedder, such as Qwen/Qwen3-Embedding-8B.")
     if suits == "embed":
