@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import copy
 import math
 import os
 import time
@@ -11,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from instinct_serve import invocation
+from instinct_serve import invocation, packages
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.target import Target, targets_of
@@ -21,11 +22,16 @@ if TYPE_CHECKING:
     from instinct_serve import Endpoint, Plan, Request, Status
     from instinct_serve.diagnosis.causes import Diagnosis
     from instinct_serve.estimate import Estimate
+    from instinct_serve.formats.stack_status import StackStatus
     from instinct_serve.hosts.facts import Host
     from instinct_serve.planning.facts import Facts
     from instinct_serve.planning.sizing import Sizing
+    from instinct_serve.planning.stack.declared import Stack
+    from instinct_serve.planning.stack.steps import StackPlan
     from instinct_serve.runtimes.exports import Export
+    from instinct_serve.runtimes.stack_exports import StackExport
     from instinct_serve.serving.listing import Overview
+    from instinct_serve.serving.stack.survey import Survey
 
 # A plan that is launched later than this is checked against its hosts again.
 _FRESH_SECONDS = 2
@@ -46,6 +52,7 @@ class Client:
         if len(set(self.targets)) < len(self.targets):
             raise Refusal("usage", "The same host is named twice.", fix="Give --host once for each node.")
         self._connections = Connections()
+        self._surveyed: tuple[StackPlan, Survey] | None = None
         self._decided: tuple[Plan, Facts, float] | None = None
 
     def __enter__(self) -> Client:
@@ -160,6 +167,36 @@ class Client:
 
         return forget(name, self.targets, self._connections) or self.get(name).stop()
 
+    def plan_stack(
+        self, file: str | os.PathLike[str], force: bool = False, offline: bool = False, rotate_key: bool = False
+    ) -> StackPlan:
+        """What would make the hosts match a stack file. This client's hosts win over those at the top of the file."""
+        stack = self._read_stack(file, force=force, offline=offline)
+        self._connect(stack.targets)
+        from instinct_serve.serving.stack.planning import plan_stack
+
+        def check(plan: Plan, facts: Facts) -> Plan:
+            return self.check(self._checked(plan, facts))
+
+        self._surveyed = plan_stack(stack, self._connections, check, rotate_key)
+        return self._surveyed[0]
+
+    def apply(self, plan: StackPlan, timeout: float | None = None, retry: bool = True) -> StackStatus:
+        """Take its steps. At `timeout` it is still `starting`: plan and apply the file again to carry on."""
+        from instinct_serve.serving.stack.applying import Applier
+
+        if not (self._surveyed and self._surveyed[0] is plan):
+            message = "A stack's plan is applied once, by the client that has just made it."
+            raise Refusal("usage", message, fix="Call plan_stack again.")
+        seen, self._surveyed = self._surveyed[1], None
+        return Applier(plan, seen, self._on, self._connections, _end(timeout), retry).run()
+
+    def down(self, file: str | os.PathLike[str]) -> dict[str, Any]:
+        """Stop a stack's gateway and all its services on the hosts that the file names."""
+        from instinct_serve.serving.stack.down import take_down
+
+        return take_down(self._read_stack(file), self._on, self._connections)
+
     def pull(self, request: Request, timeout: float | None = None) -> dict[str, Any]:
         """Fetch the image and the weights, holding no GPU. After `timeout` it goes on, and the same call finds it."""
         from instinct_serve.planning.ahead import decide_ahead
@@ -183,6 +220,12 @@ class Client:
         from instinct_serve.runtimes.exports import export
 
         return export(plan, tool, any(plan.spec.model in one.checkpoints for one in facts.hosts))
+
+    def export_stack(self, file: str | os.PathLike[str], tool: str, **settings: object) -> StackExport:
+        """A stack as one file. `settings` are keys of a stack file, such as `gpu`, and win over those at its top."""
+        from instinct_serve.serving.stack.exporting import export_stack
+
+        return export_stack(self._read_stack(file, **settings), tool, self._connections)
 
     def estimate(self, request: Request, vram_gb: float | None = None, vllm_version: str | None = None) -> Estimate:
         """A model's memory with exactly these settings, and no recipe's."""
@@ -259,6 +302,19 @@ class Client:
         from instinct_serve.installing import install_skill
 
         return install_skill(Path(os.path.expanduser(folder)).absolute())
+
+    def _read_stack(self, file: str | os.PathLike[str], **flags: object) -> Stack:
+        packages.require("yaml")
+        from instinct_serve.formats.stack import read_stack
+
+        flags |= {"host": self._named, "ssh_config": self._ssh[0], "ssh_backend": self._ssh[1]}
+        return read_stack(Path(os.path.expanduser(file)), {key: value for key, value in flags.items() if value})
+
+    def _on(self, targets: Sequence[Target]) -> Client:
+        """For one service's hosts, over this client's connections."""
+        other = copy.copy(self)
+        other.targets, other._named, other._ssh, other._decided = tuple(targets), [], (None, None), None
+        return other
 
     def _decide(self, request: Request, how: Callable[[Request, Facts], Plan] | None = None) -> tuple[Plan, Facts]:
         self._refuse_both(request.gpu)

@@ -93,12 +93,12 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_
     parser.set_defaults(vllm_args=[])
 
 
-def client_for(options: argparse.Namespace) -> Client:
+def client_for(options: argparse.Namespace, hosts_elsewhere: bool = False) -> Client:
     hosts = options.host or []
     client = Client(
         hosts if options.several_hosts else list(dict.fromkeys(hosts)), options.ssh_config, options.ssh_backend
     )
-    if (options.ssh_config or options.ssh_backend) and not (client.targets[0].host or getattr(options, "plan", None)):
+    if (options.ssh_config or options.ssh_backend) and not (client.targets[0].host or hosts_elsewhere):
         report("No --host is given, so this machine is used and the --ssh-* flags have no effect.")
     return client
 

@@ -15,7 +15,7 @@ from instinct_serve.formats.plans import changes_to_json
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch, Step
 from instinct_serve.planning.container import host_origin, url_host
-from instinct_serve.planning.plan import Plan
+from instinct_serve.planning.plan import LOOPBACK
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _LEAST_SHARE_OF_PREDICTED = 0.8
@@ -51,11 +51,8 @@ class Status:
 
     @property
     def base_url(self) -> str:
-        """A remote loopback port is reached through the tunnel, at the same number."""
-        plan, head = self.launch.plan, self.launch.targets[0]
-        if head.host and plan.spec.address in _EVERY_ADDRESS:
-            return f"http://{url_host(_real_name(head))}:{plan.placement.port}/v1"
-        return f"{host_origin(plan)}/v1"
+        plan = self.launch.plan
+        return base_url_of(self.launch.targets[0], plan.spec.address, plan.placement.port)
 
     @property
     def error(self) -> Refusal | None:
@@ -130,7 +127,7 @@ class Status:
         if 0 < (checks.get("logged_gb") or 0) < _LEAST_SHARE_OF_PREDICTED * fit.get("remaining_for_kv_gb", 0):
             warnings.append("vLLM has much less KV cache than predicted, so fewer requests fit at once than planned.")
         return {
-            **({"tunnel": _tunnel(plan, head)} if head.host else {}),
+            **({"tunnel": tunnel_to(head, plan.spec.address, plan.placement.port)} if head.host else {}),
             **_picked(checks, "answer", "tool_call_parsed", "checks", "verified_tokens"),
             "kv_cache": {
                 "predicted_gb": fit.get("remaining_for_kv_gb") if fit.get("kv_cache_tokens") != 0 else None,
@@ -169,9 +166,19 @@ def _picked(source: Any, *keys: str) -> dict[str, Any]:
     return {key: source[key] for key in keys if key in source}
 
 
-def _tunnel(plan: Plan, head: Target) -> str:
-    far_end = host_origin(plan).removeprefix("http://")
-    return shlex.join(["ssh", "-N", "-L", f"{plan.placement.port}:{far_end}", *head.ssh_words()])
+def base_url_of(head: Target, address: str, port: int) -> str:
+    """A remote loopback port is reached through the tunnel, at the same number."""
+    if head.host and address in _EVERY_ADDRESS:
+        return f"http://{url_host(_real_name(head))}:{port}/v1"
+    return f"http://{_on_its_host(address)}:{port}/v1"
+
+
+def tunnel_to(head: Target, address: str, port: int) -> str:
+    return shlex.join(["ssh", "-N", "-L", f"{port}:{_on_its_host(address)}:{port}", *head.ssh_words()])
+
+
+def _on_its_host(address: str) -> str:
+    return url_host({"0.0.0.0": LOOPBACK, "::": "::1"}.get(address, address))
 
 
 def _real_name(head: Target) -> str:

@@ -12,6 +12,7 @@ from instinct_serve.runtimes.docker.command import engine_flags, flags, groups, 
 from instinct_serve.runtimes.keeper import health_command
 
 _COMPILE_VOLUME = "compile-cache"
+_ANY_OWNER = "${USER:-root}"
 _LISTS = {"--cap-add": "cap_add", "--security-opt": "security_opt"}
 
 
@@ -49,14 +50,18 @@ def compose_file(plan: Plan) -> dict[str, Any]:
         shared["volumes"] = {**shared.get("volumes", {}), turns.source: {"name": turns.source}}
     if guard := container.mount("guard"):
         service["configs"] = [{"source": "guard", "target": f"{guard.target}/{GUARD_FILE}"}]
-        shared["configs"] = {"guard": {"content": _literal(guard_source())}}
-    service = _literal(service)
+        shared["configs"] = {"guard": {"content": literal(guard_source())}}
+    service = literal(service)
     for name in container.secret_names:
         service["environment"][name] = None if name == "HF_TOKEN" else f"${{{name}:?Set {name} in your shell}}"
-    owner = service["labels"][OWNER] = service["labels"][OWNER] or "${USER:-root}"
-    # Compose takes over every container of a project with the same name, also a colleague's.
-    project = f"{_project_word(plan.name)}-{_project_word(owner) if node.owner else owner}"
+    service["labels"][OWNER] = service["labels"][OWNER] or _ANY_OWNER
+    project = project_name(plan.name, plan)
     return {"name": project, "services": {"vllm": {key: value for key, value in service.items() if value}}, **shared}
+
+
+def project_name(name: str, plan: Plan) -> str:
+    """Compose takes over every container of a project with the same name, also a colleague's."""
+    return f"{_project_word(name)}-{_project_word(plan.nodes[0].owner) or _ANY_OWNER}"
 
 
 def compose_notes(plan: Plan) -> list[str]:
@@ -86,10 +91,10 @@ def _options(words: list[str]) -> dict[str, Any]:
     return options
 
 
-def _literal(value: Any) -> Any:
+def literal(value: Any) -> Any:
     """Compose expands $NAME in every value."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
+        return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_literal(item) for item in value]
+        return [literal(item) for item in value]
     return value.replace("$", "$$") if isinstance(value, str) else value

@@ -31,7 +31,16 @@ _LONGEST_NAME = 45
 
 
 def object_name(plan: Plan) -> str:
-    name = re.sub(r"[^a-z0-9]+", "-", plan.name.lower())
+    return valid_name(plan.name)
+
+
+def service_name(plan: Plan) -> str:
+    """A LeaderWorkerSet makes a headless Service under its own name."""
+    return object_name(plan) + "-api" * plan.is_group
+
+
+def valid_name(wanted: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "-", wanted.lower())
     name = (name if name[0].isalpha() else f"vllm-{name}").strip("-")
     if len(name) <= _LONGEST_NAME:
         return name
@@ -46,8 +55,7 @@ def kubernetes_objects(plan: Plan) -> list[Object]:
     if plan.spec.has_key:
         objects.insert(0, _object("v1", "ConfigMap", f"{name}-guard", name, data={GUARD_FILE: guard_source()}))
     ports = [{"name": "http", "port": plan.placement.port, "targetPort": "http"}]
-    # A LeaderWorkerSet makes a headless Service under its own name.
-    service = f"{name}-api" if plan.is_group else name
+    service = service_name(plan)
     return [*objects, _object("v1", "Service", service, name, spec={"selector": _labels(name, 0), "ports": ports})]
 
 
@@ -137,7 +145,7 @@ def _pod(plan: Plan, name: str, rank: int) -> Object:
         "name": "vllm",
         "image": spec.image,
         "command": ["vllm"],
-        "args": [word if plan.is_group and word in (_LEADER, _INDEX) else _literal(word) for word in spec.command],
+        "args": [word if plan.is_group and word in (_LEADER, _INDEX) else literal(word) for word in spec.command],
         "env": _env(plan, spec, name),
         "resources": {"limits": {"amd.com/gpu": gpus}, "requests": {"amd.com/gpu": gpus}},
         "securityContext": {"capabilities": {"add": ["SYS_PTRACE"]}, "seccompProfile": {"type": "Unconfined"}},
@@ -162,7 +170,7 @@ def _probe(failures: int) -> Object:
 
 def _env(plan: Plan, spec: ContainerSpec, name: str) -> list[Object]:
     plain = {key: value for key, value in spec.env.items() if key != "HIP_VISIBLE_DEVICES"}
-    env: list[Object] = [{"name": key, "value": _literal(value)} for key, value in plain.items()]
+    env: list[Object] = [{"name": key, "value": literal(value)} for key, value in plain.items()]
     if plan.is_group and "VLLM_HOST_IP" not in plain:
         env.append({"name": "VLLM_HOST_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
     for key in spec.secret_names:
@@ -201,6 +209,6 @@ def _volumes(plan: Plan, spec: ContainerSpec, name: str, gpus: int) -> tuple[lis
     return volumes, mounts
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     """Kubernetes expands $(NAME) in arguments and variables, and reads $$ as $."""
     return text.replace("$", "$$")

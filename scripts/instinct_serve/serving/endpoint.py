@@ -170,6 +170,10 @@ class Endpoint:
     def stop(self) -> dict[str, Any]:
         """End its newest try and forget it, with any dead launch of the same name."""
         serving = self.serving()
+        if serving.plan.placement.service:
+            from instinct_serve.serving.stack.routing import withdraw_route
+
+            withdraw_route(serving, self._connections)
         for launch in {self._launch.id: self._launch, serving.id: serving}.values():
             Driver(launch, self._connections).handle(events.Stopped())
         warnings = list(self._damage)

@@ -21,7 +21,7 @@ def secrets_for(plan: Plan, kept: Secrets) -> Secrets:
         message = f"The plan passes on {unset[0]}, which is not set in this shell."
         raise Refusal("usage", message, fix=f"Run `export {unset[0]}=...` first.")
     found = {name: known[name] for name in (*passed, *(["HF_TOKEN"] if known["HF_TOKEN"] else []))}
-    return found | ({API_KEY: _key(known.get(API_KEY, ""))} if plan.spec.has_key else {})
+    return found | ({API_KEY: new_key(known.get(API_KEY, ""))} if plan.spec.has_key else {})
 
 
 def inherited(plan: Plan, old: Secrets) -> dict[str, str]:
@@ -30,7 +30,7 @@ def inherited(plan: Plan, old: Secrets) -> dict[str, str]:
     names = ["HF_TOKEN", *plan.spec.passed_env, API_KEY]
     kept = {name: old[name] for name in names if name in old and (name in place.kept_secrets or not shell.get(name))}
     if place.rotates_key and shell.get(API_KEY, "").strip() in ("", old.get(API_KEY)):
-        kept[API_KEY] = _key("")
+        kept[API_KEY] = new_key("")
     return kept
 
 
@@ -40,7 +40,7 @@ def masked(text: str, plan: Plan, key: str | None) -> str:
     return redact(without_values(text, secret_values(known, plan.spec.passed_env)))
 
 
-def _key(chosen: str) -> str:
+def new_key(chosen: str) -> str:
     key = chosen.strip() or secrets.token_urlsafe(32)
     if not (key.isascii() and key.isprintable()):
         raise Refusal("usage", f"{API_KEY} holds characters that HTTP cannot carry.", fix="Use printable ASCII.")

@@ -29,6 +29,7 @@ EXAMPLES = (
     "up openai/gpt-oss-120b --gpus 4-7 --expose -- --max-num-seqs 64",
     "up --plan plan.json --yes --timeout 100",
 )
+_ASKING = {"prune": ("removed", "Remove these?"), "apply": ("changed", "Apply this?")}
 _WITH_A_SAVED_PLAN = ("--yes", "-y", "--no-retry", "--offline", "--force", "--replace")
 _WITH_A_SAVED_PLAN_AND_A_VALUE = ("--plan", "--timeout", "--host", "--ssh-config", "--ssh-backend")
 
@@ -46,7 +47,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     ):
         message = f"A saved plan is launched as it is, so {extra[0].partition('=')[0]} cannot go with --plan."
         raise Refusal("usage", message, fix="Make a new plan with it.")
-    with client_for(options) as client:
+    with client_for(options, hosts_elsewhere=options.plan is not None) as client:
         if options.plan is None:
             plan = client.plan(request_of(options))
         else:
@@ -72,7 +73,7 @@ def launched(verb: str, client: Client, plan: "Plan", options: argparse.Namespac
 
 def confirm(verb: str, shown: dict[str, Any], options: argparse.Namespace, draw: Callable[[], None]) -> bool:
     """Raises unless the answer is yes."""
-    done, question = ("removed", "Remove these?") if verb == "prune" else ("launched", "Launch this?")
+    done, question = _ASKING.get(verb, ("launched", "Launch this?"))
     if not (options.yes or (sys.stdin.isatty() and sys.stderr.isatty())):
         words = agreed(options.argv, options.as_text or verb == "prune", yes=True)
         message, fix = f"Nothing was {done}: this needs a yes.", "Check what is shown, then add --yes."

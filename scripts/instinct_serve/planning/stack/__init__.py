@@ -1,0 +1,1 @@
+"""Pure decisions about a stack: several services that are planned together."""
