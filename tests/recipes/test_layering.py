@@ -287,17 +287,18 @@ def test_every_workaround_and_goal_names_its_source():
     for config in bundled("gpu_overrides")["gpu_configs"].values():
         assert all(rule["vllm"] and rule["reason"] and "https://" in rule["source"] for rule in config["workarounds"])
     goals = bundled("goals")
-    advice = [*goals["layout"].values(), goals["expert_parallel"], *goals["settings"]["latency"]]
+    advice = [*goals["layout"].values(), goals["expert_parallel"], *goals["proven"], *goals["settings"]["latency"]]
     assert all(rule["why"] and "https://" in rule["source"] for rule in [*advice, *goals["settings"]["throughput"]])
 
 
-def test_throughput_takes_expert_parallelism_only_where_it_is_offered():
-    offered = recipe(model=MOE, compatible_strategies=["single_node_tp", "single_node_dep"])
-    found = flags(settings_of(offered, tp=2, dp=4, goal="throughput"))
+def test_throughput_takes_expert_parallelism_only_where_it_is_offered_and_has_gained():
+    offered, gains = recipe(model=MOE, compatible_strategies=["single_node_tp", "single_node_dep"]), "a/MiniMax-M2.9"
+    assert "--enable-expert-parallel" not in flags(settings_of(offered, tp=2, dp=4, goal="throughput"))
+    found = flags(settings_of(offered, gains, tp=2, dp=4, goal="throughput"))
     assert (found["--data-parallel-size"], found["--max-num-batched-tokens"]) == ("4", "32768")
     assert "--enable-expert-parallel" in found
-    assert "--enable-expert-parallel" not in flags(settings_of(recipe(model=MOE), tp=2, dp=4, goal="throughput"))
-    assert "--enable-expert-parallel" not in flags(settings_of(offered, tp=8, goal="latency"))
+    assert "--enable-expert-parallel" not in flags(settings_of(recipe(model=MOE), gains, tp=2, goal="throughput"))
+    assert "--enable-expert-parallel" not in flags(settings_of(offered, gains, tp=8, goal="latency"))
 
 
 def test_a_goal_yields_to_the_recipes_own_value():

@@ -62,6 +62,7 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "chosen_by_user": [*sorted(place.pinned), *users],
         "only_for_speed": [key for key, origin in origins.items() if origin.startswith("speed")],
         "bytes_read_per_token": about.bytes_read_per_token,
+        "predicted_speed": about.predicted_speed,
     }
     return {
         "format": PLAN_FORMAT,

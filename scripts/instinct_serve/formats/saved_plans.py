@@ -88,6 +88,7 @@ class _Plan(_Node):
     downtime_s: int | None = None
     downtime_basis: str = ""
     restart: str = RESTART
+    predicted_speed: str = ""
     goal: str | None = None
     enable: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()

@@ -70,8 +70,8 @@ class Fit:
     overhead_gb: float
     native_max_model_len: int
     max_model_len: int
-    full_length_requests: int  # of the recommended length, at once, on one data-parallel replica
-    kv_cache_tokens: int
+    full_length_requests: int  # of the recommended length, at once, on all data-parallel replicas together
+    kv_cache_tokens: int  # of one replica, as vLLM logs it
     warnings: tuple[str, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
@@ -222,7 +222,7 @@ def estimate_fit(checkpoint: Checkpoint, vram_gb: float, settings: EngineSetting
         overhead_gb=round(room.overhead_gb, 2),
         native_max_model_len=demand.native_max_model_len,
         max_model_len=demand.max_model_len,
-        full_length_requests=requests,
+        full_length_requests=requests * settings.dp,
         kv_cache_tokens=tokens,
         warnings=tuple(warnings),
     )

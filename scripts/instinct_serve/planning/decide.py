@@ -41,7 +41,7 @@ from instinct_serve.recipes.images import choose_image
 from instinct_serve.recipes.removed import image_that_has, removal_of
 from instinct_serve.recipes.selection import Selection, alternatives, select, suggest
 
-_NEWER_RULES = ("speed: attention", "speed, known fault", "known fault")
+_NEWER_RULES = ("speed: attention", "speed: benchmarked", "speed, known fault", "known fault")
 _GROUP_STAYS_DOWN = "A group does not come back after a crash or a reboot."
 
 

@@ -96,7 +96,9 @@ def _layout_changes(chosen: LayoutFit, request: Request, pool: Pool) -> Iterator
     if request.goal and pool.nodes > 1:
         yield Change("--goal", f"Across nodes it changes settings only: the layout stays {layout}.")
     elif request.goal == "throughput" and not request.dp:
-        why = advice["throughput"]["why"] if layout.dp > 1 else "The free GPUs hold no second replica."
+        has_experts = chosen.candidate.checkpoint and chosen.candidate.checkpoint.is_moe
+        rule = advice["throughput_with_experts" if has_experts else "throughput"]
+        why = rule["why"] if layout.dp > 1 else "The free GPUs hold no second replica."
         yield Change("--data-parallel-size", f"{layout} for --goal throughput. {why}")
     elif request.goal == "latency" and not request.tp:
         why = advice["latency"]["why"] if layout.tp > 1 else "No wider layout works on the free GPUs."

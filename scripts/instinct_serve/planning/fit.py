@@ -42,7 +42,8 @@ def length_is_users(arguments: Arguments) -> bool:
 def with_fit(plan: Plan, fit: Fit, may_cap: bool) -> Plan:
     """The plan with this fit. With `may_cap`, a context that is not the user's own is cut to what the cache holds."""
     arguments, length = plan.spec.arguments, fit.recommended_max_model_len
-    plan = plan.with_explanation(fit=fit.to_json(), max_model_len=fit.max_model_len)
+    speed = plan.explanation.predicted_speed if fit.to_json() == plan.explanation.fit else ""
+    plan = plan.with_explanation(fit=fit.to_json(), max_model_len=fit.max_model_len, predicted_speed=speed)
     if length_is_users(arguments) or not 0 < length < fit.max_model_len:
         return plan
     if not settings_from(arguments, None).auto_length:

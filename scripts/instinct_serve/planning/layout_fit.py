@@ -12,6 +12,7 @@ from instinct_serve.planning.cures import cured
 from instinct_serve.planning.fit import FitCheck, check_fit, length_is_users
 from instinct_serve.planning.fixes import LENGTH, Fix, with_remembered
 from instinct_serve.planning.plan import ServerSpec
+from instinct_serve.planning.proven import with_proven
 from instinct_serve.planning.request import USER, Request
 from instinct_serve.planning.slices import CACHE_BYTES, slice_arguments
 from instinct_serve.recipes.images import ImageChoice
@@ -108,8 +109,12 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
         arguments = without(settings.arguments, CACHE_BYTES)
         settings = replace(settings, arguments=arguments, changes=(*settings.changes, dropped))
     settings = replace(settings, arguments=layer(settings.arguments, candidate.for_adapters))
-    settings = with_remembered(_without_recipes_bad_values(settings), candidate.fixes, layout.tp)
-    settings = _with_cures(settings, candidate, request, hardware)
+    settings = _without_recipes_bad_values(settings)
+    if request.goal and candidate.selection.task == "chat":
+        proven = with_proven(_spec(settings, candidate, request), request.goal, checkpoint, hardware)
+        settings = _changed(settings, *proven)
+    settings = with_remembered(settings, candidate.fixes, layout.tp)
+    settings = _changed(settings, *cured(_spec(settings, candidate, request), checkpoint, hardware, candidate.fixes))
     engine = settings_from(settings.arguments, candidate.image.version, settings.env)
     if checkpoint is None:
         return LayoutFit(candidate, layout, settings)
@@ -130,11 +135,13 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
     return LayoutFit(candidate, layout, settings, check)
 
 
-def _with_cures(settings: Settings, candidate: Candidate, request: Request, hardware: Hardware) -> Settings:
+def _spec(settings: Settings, candidate: Candidate, request: Request) -> ServerSpec:
     model, image = candidate.selection.model_id, candidate.image.image
-    spec = ServerSpec(model, image, settings.arguments, settings.env, settings.env_origins, request.passed_env)
-    spec, changes = cured(spec, candidate.checkpoint, hardware, candidate.fixes)
-    # The reason for a value that a cure has replaced no longer holds.
+    return ServerSpec(model, image, settings.arguments, settings.env, settings.env_origins, request.passed_env)
+
+
+def _changed(settings: Settings, spec: ServerSpec, changes: tuple[Change, ...]) -> Settings:
+    # The reason for a value that was replaced no longer holds.
     earlier = (change for change in settings.changes if all(change.what != new.what for new in changes))
     return replace(
         settings, arguments=spec.arguments, env=spec.env, env_origins=spec.env_origins, changes=(*earlier, *changes)

@@ -144,6 +144,7 @@ class Explanation:
     bytes_read_per_token: int | None = None
     max_model_len: int | None = None
     fit: Mapping[str, Any] | None = None
+    predicted_speed: str = ""  # in words
     goal: str | None = None
     enable: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()

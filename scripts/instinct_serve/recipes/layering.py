@@ -1,5 +1,6 @@
 """Layer vLLM's arguments and environment: GPU defaults, the recipe, our workarounds, the goal, the user."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -68,7 +69,8 @@ def layer_settings(
     """The changes and warnings of `selection` and `image` are not repeated in the result."""
     variant, layout, draft = selection.on(hardware), _Layout(tp, pp, dp, nodes), Draft()
     enabled, disabled = read_features(variant, enable), read_features(variant, disable)
-    strategy = _strategy(variant, layout, goal)
+    for_experts = _why_expert_parallel(selection, traits, layout) if goal == "throughput" else None
+    strategy = _strategy(variant, layout, bool(for_experts))
     layers = [*variant.layers(strategy), *feature_layers(variant, strategy, enabled, disabled)]
     _add_recipe(draft, selection, layers, quiet=variant.default_features() | enabled.keys())
     _drop_recipes_layout(draft, selection, layout)
@@ -82,7 +84,7 @@ def layer_settings(
     for name, value in gpu_config(hardware)["env_defaults"].items():
         if name not in draft.env:
             draft.put_env(name, value, f"{hardware.gfx} default")
-    _add_layout(draft, variant, traits, layout, strategy, goal)
+    _add_layout(draft, variant, traits, layout, strategy, for_experts)
     chats = selection.task == "chat"
     set_parsers(draft, selection, traits, image.version, off=disabled if chats else PARSER_FLAGS)
     if not selection.recipe or selection.borrowed:
@@ -107,13 +109,22 @@ def layer_settings(
     return draft.finish()
 
 
-def _strategy(variant: Variant, layout: _Layout, goal: str | None) -> str:
+def _why_expert_parallel(selection: Selection, traits: ModelTraits | None, layout: _Layout) -> str | None:
+    """Within a node, most models were measured to be slower with it."""
+    advice = bundled("goals")["expert_parallel"]
+    if layout.nodes > 1:
+        return str(advice["across_nodes"])
+    names = " ".join(traits.model_types) if traits else selection.model_id
+    return f"{advice['why']} {advice['source']}" if re.search(advice["models"], names, re.IGNORECASE) else None
+
+
+def _strategy(variant: Variant, layout: _Layout, prefers_experts: bool) -> str:
     """Upstream's name for the layout, under which the recipe keeps its overrides."""
     scope = "multi_node" if layout.nodes > 1 else "single_node"
     if layout.nodes > 1 and layout.pp > 1:
         return "multi_node_tp_pp"
     plain, expert = f"{scope}_tp", f"{scope}_dep" if layout.dp > 1 else f"{scope}_tep"
-    wants_experts = goal == "throughput" or not variant.offers(plain)
+    wants_experts = prefers_experts or not variant.offers(plain)
     return expert if wants_experts and layout.gpus > 1 and variant.offers(expert) else plain
 
 
@@ -150,7 +161,7 @@ def _drop_recipes_layout(draft: Draft, selection: Selection, layout: _Layout) ->
 
 
 def _add_layout(
-    draft: Draft, variant: Variant, traits: ModelTraits | None, layout: _Layout, strategy: str, goal: str | None
+    draft: Draft, variant: Variant, traits: ModelTraits | None, layout: _Layout, strategy: str, for_experts: str | None
 ) -> None:
     for key, size in layout.sizes.items():
         if size > 1 or key == _TP:
@@ -159,12 +170,8 @@ def _add_layout(
     is_moe = traits.is_moe if traits and is_known else variant.stated("architecture") == "moe"
     if is_moe and layout.gpus > 1 and draft.get(_EXECUTOR) is None:
         draft.put(Argument(_EXECUTOR, ("mp",), "layout: MoE on several GPUs"))
-    if uses_expert_parallelism(strategy) and goal == "throughput":
-        advice = bundled("goals")["expert_parallel"]
-        draft.reasons[_EXPERT_PARALLEL] = advice["why"]
-        draft.warnings += [advice["caution"]] if layout.nodes == 1 else []
-    elif uses_expert_parallelism(strategy):
-        draft.reasons[_EXPERT_PARALLEL] = "The recipe offers no layout without it here."
+    if uses_expert_parallelism(strategy):
+        draft.reasons[_EXPERT_PARALLEL] = for_experts or "The recipe offers no layout without it here."
     if layout.gpus < variant.min_gpus(strategy):
         draft.warnings.append(f"The recipe asks for at least {variant.min_gpus(strategy)} GPUs in this layout.")
     elif strategy != DEFAULT_STRATEGY and "compatible_strategies" in variant.recipe and not variant.offers(strategy):

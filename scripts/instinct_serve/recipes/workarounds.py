@@ -58,7 +58,7 @@ def apply_goal(draft: Draft, situation: Situation, goal: str) -> None:
     """General advice yields to a value that the recipe sets for this very model."""
     for rule in filter(situation.meets, bundled("goals")["settings"][goal]):
         # A retry drops speed settings first, which must not undo one that the fit has counted.
-        origin = f"goal {goal}" if rule.get("in_the_fit") else f"speed: goal {goal}"
+        origin = f"{'speed: ' * (not rule.get('in_the_fit'))}goal {goal}, {rule['source']}"
         for argument in parse_arguments(rule.get("args", ()), origin):
             if draft.get(argument.key) is None:
                 draft.put(argument, rule["why"])

@@ -97,6 +97,7 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("Slice", f"{plan['memory_gb']:g} GiB of each GPU" if plan.get("memory_gb") else None),
         ("Layout", ", ".join(layout)),
         ("Context", f"{plan['max_model_len']:,} tokens" if plan["max_model_len"] else "the model's own"),
+        ("Predicted", plan.get("predicted_speed")),
         ("Port", f"{plan['port']} on " + (f"{plan['expose']}, with a key" if "expose" in plan else "loopback")),
         ("Mounts", ", ".join(plan.get("mount", ())) or None),
         ("Image", plan["image"]),
