@@ -3,6 +3,7 @@
 from rig import scripted
 from rig.gpus import Gpus
 from serving.support import (
+    GATE,
     MODEL,
     User,
     answer_of,
@@ -11,7 +12,6 @@ from serving.support import (
     held_at,
     leftovers,
     record_files,
-    release,
     settle,
 )
 from stacks.support import CHAT, EMBED, RERANK, actions, behaving, service
@@ -63,7 +63,7 @@ def test_a_change_that_failed_with_nobody_waiting_is_reported_and_not_tried_for_
     waiting = team.apply(bad, "--timeout", "0", code=75)
     assert (service(waiting, "embed")["phase"], "--timeout 0" in waiting["next"]) == ("waiting", True)
     await_hold(team.host, "team-chat")
-    release(team.host, "team-chat")
+    team.host.run(["docker", "exec", "team-chat", "touch", GATE])  # the container may end before this does
     settle(team.host)
     told = team.apply(bad, code=1)
     assert (service(told, "chat")["rolled_back"], service(told, "embed")["state"]) == (True, "ready")
@@ -94,11 +94,19 @@ def test_a_dropped_service_gives_up_its_gpu_and_comes_back_if_the_new_one_fails(
     assert (actions(renamed), containers(team.host)) == ({"new": "start", "old": "stop"}, ["team-new"])
 
 
-def test_a_change_by_hand_is_undone_and_a_hung_service_is_not_called_ready(team):
+def test_a_change_by_hand_is_undone_and_a_stopped_service_is_started_again(team):
     team.apply({"chat": CHAT})
     team.user.run("update", "team-chat", "--max-model-len", "512", "--yes")
     text = team.user.start("apply", team.write({"chat": CHAT}), "--dry-run", "--format", "text").communicate()[0]
     assert "--max-model-len" in text and "GPU 0 [####" in text
     assert service(team.apply({"chat": CHAT}), "chat")["max_model_len"] == scripted.CONFIG["max_position_embeddings"]
+    team.host.docker("stop", "--time=0", "team-chat")
+    assert actions(team.apply({"chat": CHAT})) == {"chat": "start"} and answer_of(team.host) == MODEL
+
+
+def test_a_hung_service_is_not_called_ready(team):
+    team.apply({"chat": CHAT})
+    for record in record_files():
+        record.unlink()
     team.host.docker("exec", "team-chat", "sh", "-c", "kill -STOP $(cat /proc/1/task/1/children)")
     assert service(team.apply({"chat": CHAT}, code=1), "chat")["health"] == "hung"

@@ -12,7 +12,17 @@ from instinct_serve.planning.stack.declared import Gateway
 from instinct_serve.planning.stack.steps import Step
 
 # `status NAME` has these.
-_DETAILS = ("metrics", "kv_cache", "answer", "checks", "product", "tool_call_parsed", "verified_tokens", "reused")
+_DETAILS = (
+    "metrics",
+    "restarts",
+    "kv_cache",
+    "answer",
+    "checks",
+    "product",
+    "tool_call_parsed",
+    "verified_tokens",
+    "reused",
+)
 
 
 @dataclass(frozen=True)
@@ -40,11 +50,13 @@ class Outcome:
     def state(self) -> str:
         if self.error or self.is_stopped:
             return "failed" if self.error else "stopped"
+        if self.step.action == "stop":  # not yet
+            return "ready" if self.step.current and self.step.current.live else "failed"
         return self.status.state if self.status and not self.is_draining else "starting"
 
     @property
     def is_well(self) -> bool:
-        return self.state in ("ready", "stopped")
+        return self.state == ("stopped" if self.step.action == "stop" else "ready")
 
     @property
     def rolled_back(self) -> bool:
@@ -67,6 +79,8 @@ class Outcome:
             result |= {"rolled_back": self.rolled_back} if step.action == "update" else {}
         elif self.is_draining:
             result |= {"phase": "draining", "progress": "the old server still has requests"}
+        elif step.action == "stop" and not self.is_stopped:
+            result |= {"phase": "not stopped yet", "progress": "it stays until the others are well"}
         elif self.state == "starting" and not self.status:
             result |= {"phase": "waiting", "progress": "not begun, as it comes after the others"}
         return result

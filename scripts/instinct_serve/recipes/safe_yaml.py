@@ -39,6 +39,8 @@ def parse_yaml(content: bytes, typed: bool = False) -> Any:
     try:
         _check_size(content)
         return yaml.safe_load(content) if typed else yaml.load(content, _Loader)
+    except BadRecipe:
+        raise
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         raise BadRecipe("it is not plain YAML" + (f" (line {mark.line + 1})" if mark else "")) from None

@@ -10,7 +10,7 @@ from instinct_serve.files import source
 from instinct_serve.hosts.facts import Container, Host
 from instinct_serve.hosts.images import has_image, names_registry
 from instinct_serve.planning.plan import LOOPBACK, Node
-from instinct_serve.planning.reservations import LABEL_FORMAT, OWNER, PREFIX, occupancy
+from instinct_serve.planning.reservations import JOB, LABEL_FORMAT, OWNER, PREFIX, occupancy
 from instinct_serve.planning.stack.declared import Gateway
 from instinct_serve.runtimes.gateway import ROUTES_FILE, START, USER, Table, environment, table_from
 from instinct_serve.shell import Result, Shell
@@ -114,3 +114,9 @@ def rename(node: Node, shell: Shell, container: str, name: str) -> None:
     if not (result := shell.run([node.engine.command, "rename", container, name])).ok:
         message = f"It serves, but did not get the name {name}: {result.stderr.strip()[-200:]}."
         raise Refusal("name_in_use", message, fix="Apply the file again.")
+
+
+def healthy_jobs(host: Host, shell: Shell) -> set[str]:
+    """Those whose container passes its own health check, in one call however many there are."""
+    listed = shell.run([host.engine.command, "ps", "--quiet", "--no-trunc", "--filter=health=healthy"]).stdout.split()
+    return {one.labels.get(JOB, "") for one in host.containers if one.id in listed and one.status == "running"}

@@ -20,7 +20,7 @@ from instinct_serve.planning.stack.planner import is_leftover
 from instinct_serve.planning.stack.routes import models_of
 from instinct_serve.planning.stack.steps import Instance, StackPlan, Step
 from instinct_serve.progress import report
-from instinct_serve.runtimes.docker.gateway import gateways_on, rename
+from instinct_serve.runtimes.docker.gateway import gateways_on, healthy_jobs, rename
 from instinct_serve.serving.endpoint import Endpoint
 from instinct_serve.serving.ranks import observe
 from instinct_serve.serving.stack.routing import Router, engine_on
@@ -51,7 +51,7 @@ class Applier:
             live = {one.instance.service for one in self._seen.found if one.instance.live}
             for name in {*self._router.table.routes} - live:
                 self._router.withdraw(name)
-        background.each(self._look, self._steps("keep"))
+        self._look_at(self._steps("keep"))
         for step in self._steps("keep"):
             self._keep(step)
         for step in leftovers:
@@ -105,10 +105,23 @@ class Applier:
             self._endpoint(old).stop()
         self._note(step, status=self._under_its_own_name(step, status))
 
-    def _look(self, step: Step) -> None:
-        assert step.current
-        with self._noting(step):
-            self._note(step, status=self._endpoint(step.current).status())
+    def _look_at(self, steps: Sequence[Step]) -> None:
+        """A server that was proved from here, and passes its container's health check, is not asked again."""
+        hosts, targets = self._seen.hosts, {step.targets[0] for step in steps}
+        healthy = set[str]().union(
+            *background.each(lambda at: healthy_jobs(hosts[at], self._connections.to(at)), targets)
+        )
+
+        def look(step: Step) -> None:
+            assert step.current
+            launch = self._seen.of(step.current).newest
+            with self._noting(step):
+                if launch.state == "ready" and launch.jobs[0].id in healthy and not launch.plan.is_group:
+                    self._note(step, status=Status(launch, records.api_key(launch), health="ok"))
+                else:
+                    self._note(step, status=self._endpoint(step.current).status())
+
+        background.each(look, steps)
 
     def _keep(self, step: Step) -> None:
         status = self._outcome(step).status
