@@ -7,7 +7,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks import launching, planning
+from benchmarks import fleet, launching, planning, stacks
 from benchmarks.measure import script
 from rig import scripted
 from rig.hub import Hub
@@ -16,6 +16,9 @@ BENCHMARKS = {
     "offline": planning.offline_plan,
     "remote": planning.remote_plan,
     "hosts": planning.many_hosts,
+    "fleet": fleet.status_of_all,
+    "apply": stacks.unchanged_apply,
+    "gateway": stacks.gateway_cost,
     "cold": launching.cold_up,
     "logs": launching.large_log,
     "update": launching.update_downtime,
@@ -40,7 +43,7 @@ with tempfile.TemporaryDirectory() as scratch, closing(Hub()) as hub:
     for name in options.names or BENCHMARKS:
         (folder / name).mkdir(exist_ok=True)
         for figure in BENCHMARKS[name](folder / name, hub, recipes):
-            met = figure.value <= figure.mark
+            met = figure.met
             missed |= not met
             figures = f"{figure.value:7.2f} {figure.unit:<2} mark {figure.mark:<5g}"
             print(f"{'met   ' if met else 'MISSED'} {figure.what:<50}{figures} {figure.detail}", flush=True)

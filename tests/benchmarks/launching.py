@@ -52,8 +52,7 @@ def warm_up(folder, hub, recipes):
             connections.append(made)
             return run
 
-        # The engine's own start varies by more than the mark allows, and noise only ever adds.
-        baseline, whole = in_turns(5, lambda: by_hand(host, command, cpu_vllm.MODEL), ours, pick=min)
+        baseline, whole = in_turns(5, lambda: by_hand(host, command, cpu_vllm.MODEL), ours)
     yield ratio("whole up of real vLLM", whole, baseline, 1.05)
     yield Figure("  connections", max(connections), 1, "")
     yield memory(whole)

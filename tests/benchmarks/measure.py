@@ -14,13 +14,16 @@ from rig import cli
 
 @dataclass(frozen=True)
 class Figure:
-    """Met when `value` is at most `mark`."""
-
     what: str
     value: float
     mark: float
     unit: str
     detail: str = ""
+    more_is_better: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.mark if self.more_is_better else self.value <= self.mark
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Run:
     seconds: float
     stdout: str = ""
     peak_mb: float = 0
+    each: tuple[float, ...] = ()  # the seconds of each round
 
     @property
     def json(self) -> Any:
@@ -49,17 +53,21 @@ def script(name: str, *args: object, env: dict[str, str] | None = None) -> Run:
         return Run(run.seconds, run.stdout, int(peak.read()) * 1024 / 1e6)
 
 
-def in_turns(rounds: int, *contenders: Callable[[], Run], pick: Callable = statistics.median) -> list[Run]:
-    """Each one's time and highest peak, after a round to warm up. They take turns, so that a busy moment costs all."""
+def in_turns(rounds: int, *contenders: Callable[[], Run]) -> list[Run]:
+    """Each one's median and highest peak, after a round to warm up. They take turns, so a busy moment costs all."""
     table = [[contender() for contender in contenders] for _ in range(rounds + 1)][1:]
-    return [
-        Run(pick(run.seconds for run in runs), runs[-1].stdout, max(run.peak_mb for run in runs))
-        for runs in zip(*table, strict=True)
-    ]
+    results = []
+    for runs in zip(*table, strict=True):
+        each = tuple(run.seconds for run in runs)
+        results.append(Run(statistics.median(each), runs[-1].stdout, max(run.peak_mb for run in runs), each))
+    return results
 
 
 def ratio(what: str, ours: Run, baseline: Run, mark: float) -> Figure:
-    return Figure(what, ours.seconds / baseline.seconds, mark, "x", f"{ours.seconds:.2f} s / {baseline.seconds:.2f} s")
+    """The median of each round's ratio."""
+    each = sorted(one / other for one, other in zip(ours.each, baseline.each, strict=True))
+    detail = f"{ours.seconds:.2f} s / {baseline.seconds:.2f} s; rounds from {each[0]:.2f} to {each[-1]:.2f}"
+    return Figure(what, statistics.median(each), mark, "x", detail)
 
 
 def memory(run: Run, what: str = "  memory", mark: float = 100) -> Figure:

@@ -61,7 +61,7 @@ def remote_plan(folder, hub, recipes):
             before = host.ssh.relay.connections
             baseline, ours = in_turns(ROUNDS, bare, plan)
             assert ours.json["fit"], "the plan must include the fit"
-            yield ratio(f"remote plan, model {where}", ours, baseline, 2)
+            yield ratio(f"remote plan, model {where}", ours, baseline, 1.7)
             yield Figure("  connections", (host.ssh.relay.connections - before) / (ROUNDS + 1) - 1, 1, "")
             yield memory(ours)
 
