@@ -92,7 +92,11 @@ def test_the_fit_is_against_the_slice(hub, tmp_path):
     assert 58 < share * sliced["vram_gb"] < 60
     assert 0 < sliced["fit"]["remaining_for_kv_gb"] < 30 and sliced["max_model_len"] < plan()["max_model_len"]
     assert "Raise --memory" in refusal(plan("--memory", "32"), "does_not_fit")
-    assert layout_of(plan("--memory", "40", "--tp", "2")) == (2, 1, 1)
+    split = plan("--memory", "40", "--tp", "2")
+    assert (layout_of(split), round(float(value(split, "--gpu-memory-utilization")) * split["vram_gb"])) == (
+        (2, 1, 1),
+        34,
+    )
     assert "for each GPU" in refusal(plan("--memory", "300"), "does_not_fit")
     refusal(plan("--memory", "60", "--", "--gpu-memory-utilization", "0.9"), "usage")
 

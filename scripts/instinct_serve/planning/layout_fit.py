@@ -101,7 +101,10 @@ def try_layout(candidate: Candidate, request: Request, hardware: Hardware, nodes
         goal=request.goal,
         enable=request.enable,
         disable=request.disable,
-        user_arguments=(*request.arguments, *slice_arguments(request.memory, hardware)),
+        user_arguments=(
+            *request.arguments,
+            *slice_arguments(request.memory, hardware, layout.tp * layout.pp * layout.dp),
+        ),
         user_env=request.variables,
     )
     if request.memory and find(settings.arguments, CACHE_BYTES):

@@ -16,14 +16,15 @@ SHARE, CACHE_BYTES = "--gpu-memory-utilization", "--kv-cache-memory-bytes"
 _UNEXPLAINED_GB = 4
 
 
-def slice_arguments(memory_gb: float | None, hardware: Hardware) -> Arguments:
+def slice_arguments(memory_gb: float | None, hardware: Hardware, gpus: int) -> Arguments:
     """vLLM's share is of the whole GPU, and leaves out what the runtime took before vLLM first looked."""
     if memory_gb is None:
         return ()
     if memory_gb > hardware.vram_gb:
         message = f"--memory {memory_gb:g} is more than the {hardware.vram_gb:.0f} GiB of one {hardware.product}."
         raise Refusal("does_not_fit", message, fix="--memory is for each GPU. Lower it, or leave it out.")
-    share = math.floor((memory_gb - figure("in_use_at_start")) / hardware.vram_gb * 10_000) / 10_000
+    taken = figure("in_use_at_start_parallel" if gpus > 1 else "in_use_at_start")
+    share = math.floor((memory_gb - taken) / hardware.vram_gb * 10_000) / 10_000
     return (Argument(SHARE, (f"{max(share, 0.0001):g}",), USER),)
 
 

@@ -214,10 +214,11 @@ def _pair_tool_flags(draft: Draft) -> None:
 def _cautions(draft: Draft, traits: ModelTraits | None, wants_reasoning: bool) -> list[str]:
     cautions, pointed_out = [], bundled("recipe_rules")["flags_to_point_out"]
     speculation = json_object(draft.get("--speculative-config")) or {}
-    if drafter := speculation.get("model") or value_of(draft.arguments, "--speculative-config.model"):
+    drafter = str(speculation.get("model") or value_of(draft.arguments, "--speculative-config.model"))
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", drafter):  # a Hub id
         origins = [one.origin for one in draft.arguments if one.key.startswith("--speculative-config")]
         way_out = "" if "user" in origins else "; --disable spec_decoding leaves it out"
-        cautions.append(f"Speculative decoding also downloads {str(drafter)[:120]}{way_out}.")
+        cautions.append(f"Speculative decoding also downloads {drafter[:120]}{way_out}.")
     for argument in (one for one in draft.arguments if one.origin.startswith("recipe")):
         # vLLM's parser takes abbreviations.
         effects = (text for flag, text in pointed_out.items() if flag.startswith(argument.key))
