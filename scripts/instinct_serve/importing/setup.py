@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from instinct_serve import packages
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.hardware import named_hardware
@@ -74,6 +75,7 @@ def import_setup(
         raise Refusal(error.code, _shown(error.message, reading), _shown(error.fix, reading)) from None
     project = "" if reading.secrets.are_in(project) else project
     stack = {"format": _STACK_FORMAT, "name": _slug(project) or next(iter(services)), "services": entries}
+    reading.notes += _refused_by_apply(stack)
     return Imported(services, _joined(found, reading), stack)
 
 
@@ -146,6 +148,16 @@ def _parted(name: str, entries: Mapping[str, dict[str, Any]]) -> Iterator[Findin
         if other != name and set(entry.get("gpus", ())) & set(earlier.get("gpus", ())):
             del entry["gpus"]
             yield Finding("gpus", f"{other} uses them too, so this one takes free GPUs. To share, give each `memory`.")
+
+
+def _refused_by_apply(stack: Mapping[str, Any]) -> Iterator[Finding]:
+    packages.require("yaml")
+    from instinct_serve.formats.stack import parse_stack
+
+    try:
+        parse_stack(yaml_text([stack]).encode(), Path("The stack"))
+    except Refusal as error:
+        yield Finding("stack", f"Correct this before `apply`. {error.message} {error.fix}")
 
 
 def _joined(found: Mapping[str, list[Finding]], reading: Reading) -> tuple[tuple[Finding, tuple[str, ...]], ...]:

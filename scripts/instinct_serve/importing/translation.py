@@ -19,7 +19,7 @@ from instinct_serve.planning.binds import read_bind
 from instinct_serve.planning.container import GUARD, INNER_HUB_CACHE
 from instinct_serve.planning.path_values import PathValue, with_paths
 from instinct_serve.planning.plan import API_KEY
-from instinct_serve.planning.request import RESTARTS, Request, check_arguments, check_variable, checked
+from instinct_serve.planning.request import RESTARTS, check_arguments, check_variable
 from instinct_serve.recipes.blacklist import kind_by_architecture, kind_by_name
 from instinct_serve.recipes.names import is_removed_flag
 from instinct_serve.recipes.references import is_image_reference
@@ -60,12 +60,7 @@ class _Translation:
             keys["lora"], arguments = dict(one.split("=", 1) for one in modules.values), without(arguments, modules.key)
         keys["gpus"] = self._gpus((service.tp or 0) * keys.get("pp", 1) * keys.get("dp", 1))
         keys |= {"hf_cache": self._cache(), "env": self._env(), "mount": self._mounts(), "args": render(arguments)}
-        entry = {key: keys[key] for key in _ORDER.split() if keys.get(key)}
-        try:
-            checked(Request(**{"vllm_args" if key == "args" else key: value for key, value in entry.items()}))
-        except Refusal as refusal:
-            self._note("stack", f"Correct this before `apply`. {refusal.message} {refusal.fix}")
-        return entry
+        return {key: keys[key] for key in _ORDER.split() if keys.get(key)}
 
     def _note(self, what: str, why: str) -> None:
         self.findings.append(Finding(what, why))
