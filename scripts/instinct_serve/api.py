@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 from instinct_serve import invocation, packages
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.facts import RUNTIMES, Access
 from instinct_serve.hosts.target import Target, targets_of
 
 # The rest is imported where it is used, while the connections are being made.
@@ -45,13 +46,19 @@ class Client:
         hosts: Sequence[str] = (),
         ssh_config: str | os.PathLike[str] | None = None,
         ssh_backend: str | None = None,
+        runtime: str | None = None,
+        sudo: bool = False,
     ) -> None:
+        """`runtime` and `sudo` hold for every request that names none, and for finding endpoints."""
+        if runtime not in (None, *RUNTIMES):
+            raise Refusal("usage", f"{runtime!r:.60} is not a runtime.", fix=f"Use one of: {', '.join(RUNTIMES)}.")
+        self.access = Access(runtime, sudo)
         self._named = [hosts] if isinstance(hosts, str) else [*hosts]
         self._ssh = os.path.abspath(os.path.expanduser(ssh_config)) if ssh_config else None, ssh_backend
         self.targets = targets_of(self._named, *self._ssh)
         if len(set(self.targets)) < len(self.targets):
             raise Refusal("usage", "The same host is named twice.", fix="Give --host once for each node.")
-        self._connections = Connections()
+        self._connections = Connections(self.access)
         self._surveyed: tuple[StackPlan, Survey] | None = None
         self._decided: tuple[Plan, Facts, float] | None = None
 
@@ -71,7 +78,7 @@ class Client:
             self._connect(self.targets)
             from instinct_serve.serving.changes import plan_replace
 
-            return self._checked(*plan_replace(request, self.targets, self._connections))
+            return self._checked(*plan_replace(request.reached_by(self.access), self.targets, self._connections))
         return self._checked(*self._decide(request))
 
     def plan_update(
@@ -247,6 +254,7 @@ class Client:
         from instinct_serve.models.speed import Workload
         from instinct_serve.sizing import size
 
+        request = request.reached_by(self.access)
         return size(request, Workload(concurrency, input_len, output_len), max_tpot_ms, targets, self._connections)
 
     def detect(self) -> dict[str, Any]:
@@ -322,7 +330,7 @@ class Client:
         from instinct_serve.gather import Gatherer, completed
         from instinct_serve.planning.decide import decide
 
-        request = completed(request, targets)
+        request = completed(request.reached_by(self.access), targets)
         gatherer = Gatherer(request, targets, self._connections)
         return gatherer.answer(lambda facts: (how or decide)(request, facts)), gatherer.facts
 
@@ -360,7 +368,7 @@ class Client:
             plan = plan.noting(*(finding.message for finding in report.warnings), advice)
         if report.errors and not plan.placement.already_running:
             first, errors = report.errors[0], [error.to_json() for error in report.errors]
-            raise Refusal(first.code, first.message, first.fix, **plan.to_dict(), ready=False, errors=errors)
+            raise first.refusal(**plan.to_dict(), ready=False, errors=errors)
         self._decided = (plan, facts, time.monotonic()) if facts.hosts else None
         return plan
 
@@ -373,7 +381,7 @@ class Client:
         shell = self._connections.to(self._only_host())
         from instinct_serve.runtimes import inspect_host
 
-        return inspect_host(shell, self.targets[0].label, hf_cache)
+        return inspect_host(shell, self.targets[0].label, hf_cache, access=self.access)
 
     def _only_host(self) -> Target:
         if len(self.targets) > 1:

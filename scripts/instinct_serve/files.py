@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,11 @@ def bundled(name: str) -> Any:
 def source(*names: str) -> str:
     """The text of the package's files that run elsewhere: on a host, or in a container."""
     return "\n".join((PACKAGE / name).read_text(encoding="utf-8") for name in names)
+
+
+def joined_source(*names: str) -> str:
+    """Modules as one program, each after those that it imports."""
+    return re.sub(r"(?m)^from instinct_serve\S* import (\([^)]*\)|.*)$", "", source(*names))
 
 
 def write_whole(path: Path, text: str, mode: int = 0o644) -> None:

@@ -13,6 +13,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.formats.fixes import remembered_fixes
 from instinct_serve.hardware import GIB
 from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.facts import Access
 from instinct_serve.hosts.paths import look_at, read_file
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.checkpoint import Checkpoint, Unreadable
@@ -64,10 +65,16 @@ def completed(request: Request, targets: Sequence[Target], connections: Connecti
 
 
 def inspect_hosts(
-    targets: Sequence[Target], connections: Connections, hf_cache: str | None = None, model: str = ""
+    targets: Sequence[Target],
+    connections: Connections,
+    hf_cache: str | None = None,
+    model: str = "",
+    access: Access | None = None,
 ) -> tuple[HostFacts, ...]:
+    wanted = (access or Access()).over(connections.access)
+
     def inspect(target: Target) -> HostFacts:
-        return HostFacts(target, inspect_host(connections.to(target), target.label, hf_cache, model))
+        return HostFacts(target, inspect_host(connections.to(target), target.label, hf_cache, model, wanted))
 
     return tuple(background.each(inspect, targets))
 
@@ -76,7 +83,7 @@ def gather_for(plan: Plan, targets: Sequence[Target], connections: Connections) 
     """For a plan that is made already, and so needs no recipe."""
     spec, offline = plan.spec, plan.placement.offline
     request = Request(spec.model, hf_cache=spec.hf_cache, vllm_args=render(spec.arguments), offline=offline)
-    gatherer = Gatherer(request, targets, connections, with_recipes=False)
+    gatherer = Gatherer(request.reached_by(plan.access), targets, connections, with_recipes=False)
 
     def need_all(facts: Facts) -> None:
         facts.need(spec.model)
@@ -103,7 +110,7 @@ class Gatherer:
             # The look in the host's cache is quick and spares the Hub; the Hub then answers during the probe.
             self._on_host(request.model, targets[0])
         self._start_reading(request.model)
-        hosts = inspect_hosts(targets, connections, request.hf_cache, request.model)
+        hosts = inspect_hosts(targets, connections, request.hf_cache, request.model, request.access)
         has_gpus = all(one.host.gpus for one in hosts)  # otherwise the refusal need not wait for a sync
         known = catalog.result() if has_gpus else Facts().catalog
         self.facts = Facts(hosts, known, remembered_fixes(), has_token=hub_token() is not None)

@@ -95,7 +95,7 @@ def test_export_and_install_skill_say_where_they_wrote(tmp_path):
     assert f"{tmp_path}/serving-llms-on-instinct" in serve("install-skill", tmp_path, *TEXT).stdout
 
 
-@pytest.mark.parametrize(("nodes", "most_bytes"), [(1, 3000), (2, 4600), (16, 6000)])
+@pytest.mark.parametrize(("nodes", "most_bytes"), [(1, 3000), (2, 4650), (16, 6000)])
 def test_a_plan_stays_near_4_kb(nodes, most_bytes):
     reply = serve("plan", *HARDWARE, "--gpu-count", 8, "--nodes", nodes)
     assert done(reply) and len(reply.stdout) < most_bytes

@@ -73,6 +73,10 @@ def _result_of(argv: Sequence[str], as_text: bool) -> dict[str, Any]:
         options.as_text = as_text
         result: dict[str, Any] = module.run(options)
     except Refusal as refusal:
+        if flags := refusal.known.get("add_flags"):
+            from instinct_serve.cli.options import with_flags
+
+            refusal.known |= {"next": invocation.command(*with_flags(argv, flags))} if "--plan" not in argv else {}
         return refusal.to_json()
     except KeyboardInterrupt:
         fix = f"A launch that had begun goes on; see it with: {invocation.command('status')}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from instinct_serve.api import Client
 from instinct_serve.cli.parser import one_line, positive_int
 from instinct_serve.errors import Refusal
+from instinct_serve.hosts.facts import RUNTIMES
 from instinct_serve.hosts.target import BACKENDS
 from instinct_serve.models.names import DEFAULT_MODEL
 from instinct_serve.progress import report
@@ -33,6 +34,10 @@ def add_host_arguments(parser: argparse.ArgumentParser, several: bool = False) -
         choices=BACKENDS,
         help="default: openssh, or paramiko where there is no ssh command",
     )
+    group.add_argument(
+        "--runtime", type=str.lower, choices=RUNTIMES, help="what runs vLLM (default: docker, or podman)"
+    )
+    group.add_argument("--sudo", action="store_true", help="run Docker or Podman with `sudo -n`")
     parser.set_defaults(several_hosts=several)
 
 
@@ -70,6 +75,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_
     add("--port", type=positive_int, metavar="N", help="port on the host (default: the first free one from 8000)")
     add("--name", help="container name (default: vllm-<model>)")
     add("--image", metavar="REF", help="the vLLM image (default: the recipe's, or the newest stable one)")
+    add("--vllm", type=one_line, metavar="PATH", help="with --runtime process: the program (default: the PATH's)")
     add("--hf-cache", type=one_line, metavar="DIR", help="the model cache on the host")
     add("--task", type=str.lower, choices=("chat", "embed", "rerank"), help="what it serves (default: chat)")
     add("--lora", action="append", default=[], metavar="NAME=ID_OR_FOLDER", help="also serve this LoRA adapter")
@@ -95,9 +101,8 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_
 
 def client_for(options: argparse.Namespace, hosts_elsewhere: bool = False) -> Client:
     hosts = options.host or []
-    client = Client(
-        hosts if options.several_hosts else list(dict.fromkeys(hosts)), options.ssh_config, options.ssh_backend
-    )
+    hosts = hosts if options.several_hosts else list(dict.fromkeys(hosts))
+    client = Client(hosts, options.ssh_config, options.ssh_backend, options.runtime, options.sudo)
     if (options.ssh_config or options.ssh_backend) and not (client.targets[0].host or hosts_elsewhere):
         report("No --host is given, so this machine is used and the --ssh-* flags have no effect.")
     return client
@@ -135,6 +140,15 @@ def without(argv: Sequence[str], switches: Collection[str], valued: Collection[s
         elif word not in switches and word.partition("=")[0] not in valued:
             kept.append(word)
     return kept
+
+
+def with_flags(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """For another runtime: without the flags that only the first one takes."""
+    only = {"process": ["--image"], "--sudo": []}.get(flags[-1], ["--vllm"])
+    is_runtime = flags[0] == "--runtime"
+    words = without(argv, ["--sudo"] * is_runtime, ["--runtime"] * is_runtime + only)
+    at = words.index("--") if "--" in words else len(words)
+    return [*words[:at], *flags, *words[at:]]
 
 
 def agreed(argv: Sequence[str], as_text: bool, yes: bool = False) -> list[str]:

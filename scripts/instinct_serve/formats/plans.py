@@ -7,10 +7,10 @@ from typing import Any
 from instinct_serve.arguments import render
 from instinct_serve.changes import Change
 from instinct_serve.hosts.target import Target
-from instinct_serve.planning.container import arguments_of, container_of
+from instinct_serve.planning.container import arguments_of
 from instinct_serve.planning.plan import RESTART, KnownFault, Node, Plan
 from instinct_serve.planning.request import USER
-from instinct_serve.runtimes.docker.command import line_to_paste
+from instinct_serve.runtimes import command_of
 
 PLAN_FORMAT = 1
 _FAULTS_SHOWN = 3
@@ -26,14 +26,16 @@ def printed_plan(plan: Plan, explain: bool) -> dict[str, Any]:
 def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
     """Of a group's workers only the first has its `command` by default: each is a third of the plan's size."""
     spec, place, about, head = plan.spec, plan.placement, plan.explanation, plan.nodes[0]
-    command = line_to_paste(container_of(plan, 0), head)
+    command = command_of(plan, 0)
     nodes = [_node_to_json(node) for node in plan.nodes] if plan.is_group else []
     for rank in range(1, len(nodes) if every_command else min(len(nodes), 2)):
-        nodes[rank]["command"] = line_to_paste(container_of(plan, rank), plan.nodes[rank])
+        nodes[rank]["command"] = command_of(plan, rank)
     users = [a.key for a in spec.arguments if a.origin == USER] + [n for n, o in spec.env_origins.items() if o == USER]
     origins = {one.key: one.origin for one in spec.arguments} | dict(spec.env_origins)
     when_set = {
         "recipe": about.recipe,
+        "sudo": head.engine.sudo,
+        "vllm": spec.vllm,
         "host": _target_to_json(head.target),
         "nodes": nodes,
         "master_port": place.master_port if plan.is_group else None,
@@ -59,7 +61,7 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "enable": list(about.enable),
         "disable": list(about.disable),
         "request": about.request and f"{about.request}:{plan.digest}",
-        "chosen_by_user": [*sorted(place.pinned), *users],
+        "chosen_by_user": [*sorted(place.pinned), *["runtime"] * bool(place.runtime), *users],
         "only_for_speed": [key for key, origin in origins.items() if origin.startswith("speed")],
         "bytes_read_per_token": about.bytes_read_per_token,
         "predicted_speed": about.predicted_speed,
@@ -79,6 +81,7 @@ def plan_to_json(plan: Plan, every_command: bool = False) -> dict[str, Any]:
         "max_model_len": about.max_model_len,
         "port": place.port,
         "name": plan.name,
+        "runtime": plan.runtime,
         "image": spec.image,
         "env": dict(spec.env),
         "vllm_args": render(arguments_of(plan.with_spec(expose=None, passed_env=()), 0)),

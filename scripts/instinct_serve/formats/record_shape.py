@@ -23,15 +23,15 @@ _KEYS: dict[type, str] = {
     Launch: "id jobs asked_digest state retry tried hosts_not_named activity active_at proof=checks failure "
     "start_seconds",
     ServerSpec: "model_id=model image arguments env env_origins passed_env expose hf_cache compile_cache restart "
-    "memory_gb task mounts",
+    "memory_gb task mounts vllm",
     Bind: "source target writable named",
     Placement: "name hardware nodes port master_port pinned replaces replaces_ids kept_secrets rotates_key service "
-    "declared",
+    "declared runtime",
     Explanation: "variant recipe precision precision_reason weight_memory_gb bytes_read_per_token max_model_len fit "
     "goal enable disable request differences downtime_s downtime_basis warnings changes known_faults",
     KnownFault: "id symptom what fix source sure",
     Node: "gpus target owner qualify_image=lacks_image render_nodes hip_indices groups hub_cache state_folder "
-    "model_mount address interface rdma_devices",
+    "model_mount address interface rdma_devices rocr_devices",
     Job: "id claimed engine_start download_bytes container",
     Argument: "flag values origin",
     Change: "what why",
@@ -57,6 +57,7 @@ def _plan_to_json(plan: Plan) -> dict[str, Any]:
     stored: dict[str, Any] = _stored(plan.spec) | _stored(plan.placement) | _stored(plan.explanation)
     for node, engine in zip(stored["nodes"], (node.engine for node in plan.nodes), strict=True):
         node |= {"engine": engine.command, "is_podman": engine.kind == "podman", "rootless": engine.rootless}
+        node |= {"kind": engine.kind, "sudo": engine.sudo}
     return stored
 
 
@@ -64,8 +65,9 @@ def _plan_fields(stored: Any, **placement: object) -> dict[str, Any]:
     plan = {name: _fields(shape, stored) for name, shape in _PARTS.items()}
     plan["placement"] |= placement
     for fields, node in zip(plan["placement"]["nodes"], stored["nodes"], strict=True):
-        kind = "podman" if node["is_podman"] else "docker"
+        kind = "podman" if node["is_podman"] else node.get("kind", "docker")
         fields["engine"] = {"command": node["engine"], "kind": kind, "rootless": node["rootless"]}
+        fields["engine"]["sudo"] = node.get("sudo", False)
     return plan
 
 

@@ -32,8 +32,7 @@ def validated(host: Host, report: Report, fixes: Sequence[AppliedFix]) -> dict[s
         "fixes_applied": [fix.to_json() for fix in fixes],
     }
     if not report.ready:
-        first = report.errors[0]
-        raise Refusal(first.code, first.message, first.fix, **result)
+        raise report.errors[0].refusal(**result)
     return result
 
 

@@ -1,6 +1,7 @@
 """Read a saved plan, which a person may have edited. No edit may be lost in silence."""
 
 import json
+import re
 import shlex
 import sys
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
 from instinct_serve.formats.plans import PLAN_FORMAT, checksum
 from instinct_serve.hardware import Hardware
+from instinct_serve.hosts.facts import Access, Engine
 from instinct_serve.hosts.target import BACKENDS, Target, normalise_host
 from instinct_serve.models.names import normalize_model
 from instinct_serve.models.settings import settings_from
@@ -36,7 +38,7 @@ from instinct_serve.user_text import fault_among
 MOST_BYTES = 2**20
 _FROM_THE_RANK = ("--nnodes", "--node-rank", "--master-port", "--host", "--port")
 # What `plan` and `up` print beside a plan, so that their output can be launched too.
-_PRINTED_BESIDE = ("next", "file", "origins", "already_running", "error", "errors", "ready")
+_PRINTED_BESIDE = ("next", "file", "origins", "already_running", "error", "errors", "ready", "add_flags")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class _Plan(_Node):
     env: dict[str, str]
     name: str
     port: int
+    runtime: str = "docker"
+    sudo: bool = False
+    vllm: str | None = None
     nodes: tuple[_Node, ...] = ()
     master_port: int = DEFAULT_MASTER_PORT
     tensor_parallel_size: int | None = None
@@ -176,11 +181,17 @@ def _plan(data: dict[str, Any]) -> Plan:
         memory_gb=saved.memory_gb,
         task=saved.task,
         mounts=tuple(map(read_bind, saved.mount)),
+        vllm=saved.vllm,
     )
+    request.check_access(Access(saved.runtime, saved.sudo, saved.vllm))
+    engine = Engine(saved.runtime, saved.runtime, sudo=saved.sudo)
+    # An engine that the host happened to have, and that nobody has edited, may be another on the next host.
+    was_found = "runtime" not in saved.chosen_by_user and re.search(rf"(^|sudo -n ){saved.runtime} run ", saved.command)
     placement = Placement(
         name=saved.name,
         hardware=Hardware(saved.product, saved.gfx_version, saved.vram_gb),
-        nodes=tuple(map(_node, saved.nodes or [saved])),
+        nodes=tuple(replace(_node(one), engine=engine) for one in saved.nodes or [saved]),
+        runtime=None if was_found or "runtime" not in data else saved.runtime,
         port=saved.port,
         master_port=saved.master_port,
         pinned=frozenset(saved.chosen_by_user) & {"gpus", "port", "name"},

@@ -30,7 +30,7 @@ def validate(host: Host, needs: Needs) -> Report:
 def gpu_refusal(host: Host) -> Refusal | None:
     """`no_gpu_visible` or `device_permission` for a host that shows no Instinct GPU."""
     finding = gpu_checks.no_gpu(host)
-    return Refusal(finding.code, finding.message, finding.fix) if finding else None
+    return finding.refusal() if finding else None
 
 
 def refuse_without_gpus(*hosts: Host) -> None:

@@ -11,6 +11,7 @@ from functools import partial
 from instinct_serve import packages
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts import unreachable
+from instinct_serve.hosts.facts import Access
 from instinct_serve.hosts.process import ProcessTransport
 from instinct_serve.hosts.session import Dial, Session, Transport
 from instinct_serve.hosts.target import Target
@@ -83,7 +84,8 @@ def _no_local_shell(said: str) -> Refusal:
 class Connections:
     """One shell for each host, opened at its first use."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access | None = None) -> None:
+        self.access = access or Access()  # for whatever names no runtime of its own
         self._shells: dict[Target, Shell] = {}
         self.deadline = math.inf  # of the command that uses them
         self._opened_at = time.monotonic()

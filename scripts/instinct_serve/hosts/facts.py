@@ -1,10 +1,30 @@
 """What one look at a host found."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.findings import Finding
+from instinct_serve.versions import parse_version
+
+RUNTIMES = ("docker", "podman", "process", "slurm")
+ENGINES = RUNTIMES[:2]
+
+
+@dataclass(frozen=True)
+class Access:
+    """How to run things on a host. With no runtime it is Docker, or else Podman."""
+
+    runtime: str | None = None
+    sudo: bool = False
+    vllm: str | None = None  # the program of a plain process
+
+    def over(self, other: "Access") -> "Access":
+        return Access(self.runtime or other.runtime, self.sudo or other.sudo, self.vllm or other.vllm)
+
+    def flags(self) -> list[str]:
+        return [*(["--runtime", self.runtime] if self.runtime else []), *["--sudo"] * self.sudo]
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,7 @@ class Gpu:
     pci_address: str | None = None
     partition: str | None = None  # SPX, CPX, ...
     virtual: bool = False  # a virtual function, seen from a guest
+    process_index: int | None = None  # HIP's number in a process of this session, after ROCR's filter
 
 
 @dataclass(frozen=True)
@@ -28,13 +49,44 @@ class Engine:
     """What runs containers there. Only `runtimes` reads more into `command` and `kind` than a name."""
 
     command: str = "docker"  # what to run
-    kind: str = "docker"  # what answers
+    kind: str = "docker"  # what answers: one of RUNTIMES
     state: str = "running"  # running, absent, stopped or forbidden
     version: str = ""
     rootless: bool = False
     detail: str = ""  # the engine's own words when it is not running
     runtime: str = ""  # runc, crun, ...
     findings: tuple[Finding, ...] = ()
+    sudo: bool = False
+
+
+@dataclass(frozen=True)
+class Installed:
+    """The host's own vLLM."""
+
+    path: str
+    python: str
+    version: str
+    build: str  # rocm, cuda, cpu or unknown (empty)
+    kept_by: str = ""  # units: a systemd user unit can; systemd: only with lingering; scheduled: it is in a job
+
+    @property
+    def release(self) -> bool:
+        return _is_release(self.version)
+
+    @property
+    def image(self) -> str:
+        return installed_image(self.version)
+
+
+def installed_image(version: str) -> str:
+    """What stands where a plan names its image."""
+    tag = re.sub(r"[^A-Za-z0-9.]", "_", version)[:100]
+    return f"installed:vllm-{tag}" if _is_release(version) else "installed:unknown"
+
+
+def _is_release(version: str) -> bool:
+    """A build from a checkout without tags calls itself 0.1.devN."""
+    return (parse_version(version) or (0, 0, 0)) >= (0, 2, 0)
 
 
 @dataclass(frozen=True)
@@ -125,6 +177,10 @@ class Host:
     numa_balancing: bool = False
     kernel_arguments: tuple[str, ...] | None = None
     selinux_blocks_devices: bool = False
+    runtimes: tuple[str, ...] = ()  # those whose program is on the PATH
+    has_sudo: bool = False
+    vllm: Installed | None = None  # read only for a plain process
+    proxies: Mapping[str, bool] = field(default_factory=dict)  # each variable in lower case: is it on loopback?
 
     @property
     def hub_cache_free_gb(self) -> float | None:

@@ -1,6 +1,9 @@
 """What the checks take and give."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from instinct_serve.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,11 @@ class Finding:
     fix: str
     code: str  # the cause, as `diagnose` would name it
     blocks: bool = False  # certain to stop a launch
+    flags: tuple[str, ...] = ()  # with these, the same command may work
+
+    def refusal(self, **known: Any) -> Refusal:
+        known |= {"add_flags": list(self.flags)} if self.flags else {}
+        return Refusal(self.code, self.message, self.fix, **known)
 
     def to_json(self) -> dict[str, str]:
         return {"check": self.check, "message": self.message, "fix": self.fix}

@@ -32,6 +32,9 @@ def no_gpu(host: Host) -> Finding | None:
         if driver.other_gpus:
             message += f" It has {', '.join(dict.fromkeys(driver.other_gpus))}, which this tool does not serve on."
         fix += ". If the GPUs are in another machine, name it with --host user@host."
+        if "slurm" in host.runtimes and host.engine.kind != "slurm":
+            fix = "It has Slurm, so it may be a login node: add --runtime slurm."
+            return Finding("driver", message, fix, "no_gpu_visible", True, ("--runtime", "slurm"))
     if driver.smi_state == "failed":
         message += f" amd-smi failed: {driver.smi_detail}"
     return Finding("driver", message, fix, "no_gpu_visible", True)
@@ -71,6 +74,8 @@ def _access(host: Host, files: Sequence[DeviceFile]) -> Iterator[Finding]:
     if closed:
         if closed[0].path != "/dev/kfd" and any(file.usable for file in files if file.path != "/dev/kfd"):
             effect, blocks = "Only the GPUs that do open are used.", False
+        elif engine.kind == "process":
+            effect, blocks = "A plain process has no more rights.", True
         elif engine.rootless:
             effect, blocks = f"A rootless {engine.kind} container has no more rights.", True
         else:

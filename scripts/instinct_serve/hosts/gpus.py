@@ -9,7 +9,7 @@ from instinct_serve.files import bundled
 from instinct_serve.hardware import GIB, Hardware
 from instinct_serve.hosts.device import Device
 from instinct_serve.hosts.facts import DeviceFile, Gpu
-from instinct_serve.hosts.visibility import visible_positions
+from instinct_serve.hosts.visibility import after_rocr, visible_positions
 
 _MIB = 2**20
 _PARTS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4}  # and CPX: one for each compute die
@@ -32,13 +32,15 @@ def instinct_gpus(
     devices: Sequence[Device], variables: Mapping[str, str], device_files: Sequence[DeviceFile]
 ) -> tuple[Gpu, ...]:
     in_hip_order = sorted(_within_reach(devices, device_files), key=lambda device: device.hip_index or 0)
-    visible = visible_positions(variables, [device.uuid for device in in_hip_order])
+    uuids = [device.uuid for device in in_hip_order]
+    visible = visible_positions(variables, uuids)
+    numbers = {in_hip_order[position].smi_index: at for at, position in enumerate(after_rocr(variables, uuids))}
     allowed = {in_hip_order[position].smi_index for position in visible}
     gpus = []
     for device in devices:
         siblings = [other for other in devices if device.card and other.card == device.card] or [device]
         if gpu := _gpu(device, siblings, allowed=device.smi_index in allowed):
-            gpus.append(gpu)
+            gpus.append(replace(gpu, process_index=None if gpu.hip_index is None else numbers.get(device.smi_index)))
     return tuple(sorted(gpus, key=lambda gpu: gpu.index))
 
 

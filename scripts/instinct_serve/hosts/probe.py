@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 
 from instinct_serve.errors import Refusal
@@ -15,17 +16,29 @@ from instinct_serve.shell import Shell
 
 SECONDS_FOR_EACH_PART = 20
 _RUN = 'PROBE=$(cat); export PROBE MARK="$1" SECONDS_EACH="$2" CHOSEN_CACHE="$3" MODEL="$4"; eval "$PROBE"; everything'
+_RUNTIME_OF = {"docker": "docker", "podman": "podman", "vllm": "process", "sbatch": "slurm"}
 _NOT_A_NETWORK = re.compile(r"lo$|docker|br-[0-9a-f]{12}|veth|podman|cni|virbr|lx[cd]br|flannel|cali|cilium|kube-")
 
 
-def probe(shell: Shell, label: str, runtime_script: str, hf_cache: str | None, model: str) -> dict[str, Part]:
-    """One round trip, which changes nothing. `hf_cache` is --hf-cache, and `model` the Hub id that was asked for."""
+def probe(
+    shell: Shell,
+    label: str,
+    scripts: Sequence[str],
+    hf_cache: str | None,
+    model: str,
+    settings: Mapping[str, str] | None = None,
+) -> dict[str, Part]:
+    """One round trip, which changes nothing. `hf_cache` is --hf-cache, and `model` the Hub id that was asked for.
+
+    `scripts` are the runtime's, which get `settings` as variables.
+    """
     if hf_cache and re.search(r"[\x00-\x1f]", hf_cache):
         raise Refusal("usage", f"--hf-cache {hf_cache!r} holds a control character.", fix="Give the folder's path.")
     mark = os.urandom(12).hex()
+    variables = "".join(f"{name}={shlex.quote(value)}\n" for name, value in (settings or {}).items())
     result = shell.run(
         ["sh", "-c", _RUN, "probe", mark, str(SECONDS_FOR_EACH_PART), hf_cache or "", model],
-        stdin=source("paths.sh", "hosts/probe.sh", runtime_script),
+        stdin=variables + source("paths.sh", "hosts/probe.sh", *scripts),
         timeout=SECONDS_FOR_EACH_PART + 10,
     )
     parts = split_parts(result.stdout, mark)
@@ -75,6 +88,9 @@ def read_host(parts: Mapping[str, Part], label: str, cache_chosen: bool = False)
         has_token=bool(account.value("token_variable") or account.value("token_file")),
         token_file=account.value("token_file"),
         downloaders=tuple(account.values("downloader")),
+        runtimes=tuple(_RUNTIME_OF[name] for name in account.values("program") if name in _RUNTIME_OF),
+        has_sudo="sudo" in account.values("program"),
+        proxies={row.split()[0]: row.endswith("loopback") for row in account.values("proxy")},
         interfaces=_interfaces(system),
         rdma_devices=tuple(system.values("rdma")),
         numa_balancing=system.value("numa_balancing") not in (None, "0"),

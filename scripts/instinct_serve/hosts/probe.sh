@@ -59,8 +59,20 @@ read_account() {
   [ "${ROCR_VISIBLE_DEVICES+set}" ] && say ROCR_VISIBLE_DEVICES "$ROCR_VISIBLE_DEVICES"
   [ "${HIP_VISIBLE_DEVICES+set}" ] && say HIP_VISIBLE_DEVICES "$HIP_VISIBLE_DEVICES"
   [ "${CUDA_VISIBLE_DEVICES+set}" ] && say CUDA_VISIBLE_DEVICES "$CUDA_VISIBLE_DEVICES"
+  for pair in http_proxy:HTTP_PROXY https_proxy:HTTPS_PROXY all_proxy:ALL_PROXY; do
+    eval "proxy=\${${pair%:*}:-\$${pair#*:}}"
+    proxy=${proxy#*://}
+    case ${proxy##*@} in
+      '') ;;
+      localhost | localhost[:/]* | 127.* | '[::1]'*) say proxy "${pair%:*} loopback" ;;
+      *) say proxy "${pair%:*}" ;;
+    esac
+  done
   # A session that is not a login often lacks ~/.local/bin.
   PATH=$PATH:$HOME/.local/bin
+  for program in docker podman vllm sbatch sudo; do
+    command -v $program >/dev/null && say program $program
+  done
   IFS=:
   for tool in hf uvx; do
     for folder in $PATH; do

@@ -11,12 +11,16 @@ def visible_positions(variables: Mapping[str, str], uuids: Sequence[str | None])
 
     ROCR filters first. HIP, or else CUDA, then counts within what is left.
     """
-    positions = list(range(len(uuids)))
-    if ROCR in variables:
-        positions = _select(variables[ROCR], positions, uuids)
+    positions = after_rocr(variables, uuids)
     if (HIP in variables or CUDA in variables) and not repeats_rocr(variables):
         positions = _select(_second_filter(variables), positions, uuids)
     return set(positions)
+
+
+def after_rocr(variables: Mapping[str, str], uuids: Sequence[str | None]) -> list[int]:
+    """The positions that HIP's own list counts in, in the order in which it counts them."""
+    positions = list(range(len(uuids)))
+    return _select(variables[ROCR], positions, uuids) if ROCR in variables else positions
 
 
 def repeats_rocr(variables: Mapping[str, str]) -> bool:

@@ -6,6 +6,7 @@ import glob
 import http.client
 import json
 import os
+import pathlib
 import re
 import signal
 import sys
@@ -13,7 +14,8 @@ import threading
 import time
 from typing import Any
 
-STATE = "/tmp/instinct-health.json"
+STATE = os.environ.get("INSTINCT_HEALTH_FILE", "/tmp/instinct-health.json")
+SERVER = os.environ.get("INSTINCT_SERVER")  # with no pid namespace of its own, this marks the server's processes
 PASS_SECONDS, DRAIN_SECONDS, IDLE_PASS_SECONDS, TURN_SECONDS = 20, 60, 300, 1800
 # How long an engine may owe a token and show no progress. One that computes may be building a kernel.
 HUNG_SECONDS = {"stopped": 30, "idle": 120, "computing": 600, "compiling": float("inf")}
@@ -27,11 +29,15 @@ PASSES: Any = {
 PROGRESS = ("prompt_tokens_total", "generation_tokens_total", "kv_cache_usage_perc", "gpu_cache_usage_perc")
 
 
+def address() -> str:
+    return os.environ.get("INSTINCT_ADDRESS") or sys.argv[2]
+
+
 def call(path: str, body: Any = None, timeout: float = 5, with_key: bool = True) -> "tuple[int, str]":
     """The status is 0 for no answer."""
     key = os.environ.get("VLLM_API_KEY") if with_key else None
     headers = {"Content-Type": "application/json", **({"Authorization": "Bearer " + key} if key else {})}
-    with contextlib.closing(http.client.HTTPConnection(sys.argv[2], timeout=timeout)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(address(), timeout=timeout)) as connection:
         try:
             connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
             reply = connection.getresponse()
@@ -87,15 +93,24 @@ def forward_pass(before: "dict[str, float]") -> str:
     return "silent"
 
 
+def own_pids() -> "list[str]":
+    found = []
+    for path in glob.glob("/proc/[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if not SERVER or f"INSTINCT_SERVER={SERVER}".encode() in pathlib.Path(path).read_bytes().split(b"\0"):
+                found.append(path.split("/")[2])
+    return found
+
+
 def processes() -> "tuple[str, int]":
     """What the container's processes are doing, and the clock ticks that all but the API server have used."""
-    doing, ticks = "idle", 0
-    for path in glob.glob("/proc/[0-9]*/stat"):
-        with contextlib.suppress(OSError), open(path) as file:
+    doing, ticks, pids = "idle", 0, own_pids()
+    for pid in pids:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
             name, _, rest = file.read().rpartition(") ")
             fields = rest.split()
             # A process that the engine has put in from outside, as this one, has no parent here.
-            ticks += int(fields[11]) + int(fields[12]) if fields[1] != "0" else 0
+            ticks += int(fields[11]) + int(fields[12]) if fields[1] in pids else 0
             if fields[0] == "T":
                 doing = "stopped"
             elif doing == "idle" and re.search(r"hipcc|clang|cc1plus|ld\.lld|ninja", name):
@@ -112,7 +127,7 @@ def sample() -> None:
 
 
 def has_clients() -> bool:
-    port, table = int(sys.argv[2].rpartition(":")[2]), ""
+    port, table = int(address().rpartition(":")[2]), ""
     for path in glob.glob("/proc/net/tcp*"):
         with open(path) as file:
             table += file.read()
@@ -129,10 +144,18 @@ def after_check(state: Any, outcome: str, doing: str, ticks: int, now: float) ->
     return {**state, "silent": silent}, now - silent["at"] >= limit
 
 
+def first_start() -> str:
+    """When its oldest process began, which tells one start of the server from the next."""
+    starts = []
+    for pid in own_pids():
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat") as file:
+            starts.append(int(file.read().rpartition(") ")[2].split()[19]))
+    return str(min(starts))
+
+
 def health() -> None:
     """The container's health check. With `restart` it ends a hung engine, for the restart policy to start anew."""
-    with open("/proc/1/stat") as file:
-        start, state = file.read().rpartition(") ")[2].split()[19], {}
+    start, state = first_start(), {}
     with contextlib.suppress(OSError, ValueError, KeyError), open(STATE) as file:
         state = json.load(file)[start]
     is_wanted, now = has_clients(), time.time()
@@ -152,8 +175,12 @@ def health() -> None:
     with contextlib.suppress(OSError), open(STATE, "w") as file:
         json.dump({start: {**state, "progress": progress(figures)}}, file)
     if is_hung and "restart" in sys.argv:
+        line = f"instinct-serve: the engine is hung: no progress for {now - state['silent']['at']:.0f} s"
+        if SERVER:  # whatever started the server ends it
+            print(line)
+            sys.exit(2)
         with contextlib.suppress(OSError), open("/proc/1/fd/1", "w") as log:
-            log.write(f"instinct-serve: the engine is hung: no progress for {now - state['silent']['at']:.0f} s\n")
+            log.write(line + "\n")
         os.kill(1, signal.SIGTERM)
         with contextlib.suppress(ProcessLookupError):
             os.kill(-1, signal.SIGKILL)  # all in this container but the first process, which ends with its engine

@@ -10,6 +10,7 @@ import time
 
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 waited = 0
+host, _, port = os.environ.get("INSTINCT_ADDRESS", "127.0.0.1:8000").rpartition(":")
 for path in os.environ["INSTINCT_TURNS"].split():
     while True:
         turn = os.open(path, os.O_CREAT)
@@ -30,7 +31,7 @@ if waited:
 if os.fork():
     os.execvp(sys.argv[1], sys.argv[1:])
 while True:  # the child keeps the turn until the server answers
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", 8000), 5) as server:
+    with contextlib.suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), 5) as server:
         server.sendall(b"GET /health HTTP/1.0\r\n\r\n")
         if b" 200" in server.recv(64):
             break

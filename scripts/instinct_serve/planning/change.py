@@ -27,8 +27,9 @@ class Running:
 def inheriting(request: Request, running: Plan) -> Request:
     """What `up --replace` keeps unless told otherwise: how clients reach it, and with no model named, the model."""
     spec = running.spec
+    request = request.reached_by(running.access)
     if not request.model:
-        image, cache = request.image or spec.image, request.hf_cache or spec.hf_cache
+        image, cache = request.image or chosen_image(running), request.hf_cache or spec.hf_cache
         request = replace(request, model=spec.model, name=request.name or running.name, image=image, hf_cache=cache)
     if request.model.lower() == spec.model.lower():
         request = replace(request, task=request.task or spec.task)
@@ -39,6 +40,11 @@ def inheriting(request: Request, running: Plan) -> Request:
         env={**dict.fromkeys([API_KEY] * (API_KEY in spec.passed_env)), **request.env},
         restart=request.restart or spec.restart,
     )
+
+
+def chosen_image(plan: Plan) -> str | None:
+    """As --image would name it. A plain process runs whatever is installed."""
+    return None if plan.runtime == "process" else plan.spec.image
 
 
 def as_change(plan: Plan, running: Running, asked: Request, rotate_key: bool = False) -> Plan:
@@ -97,6 +103,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
     ours = {
         "model_id": spec.model,
         "image": spec.image,
+        "--vllm": spec.vllm,
         "name": plan.name,
         "port": plan.placement.port,
         "gpus": [list(node.gpus) for node in plan.nodes] if plan.is_group else list(plan.nodes[0].gpus),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from instinct_serve.arguments import Argument, Arguments, render, value_of
 from instinct_serve.files import bundled, source
+from instinct_serve.hosts.facts import ENGINES
 from instinct_serve.models.names import is_folder
 from instinct_serve.planning.plan import API_KEY, LOOPBACK, Node, Plan
 from instinct_serve.planning.reservations import LABEL_FORMAT, PREFIX
@@ -106,8 +107,12 @@ def host_origin(plan: Plan) -> str:
     return f"http://{url_host(address)}:{plan.placement.port}"
 
 
+def on_hosts_network(plan: Plan) -> bool:
+    return plan.is_group or plan.runtime not in ENGINES
+
+
 def inner_origin(plan: Plan) -> str:
-    return host_origin(plan) if plan.is_group else f"http://{LOOPBACK}:{INNER_PORT}"
+    return host_origin(plan) if on_hosts_network(plan) else f"http://{LOOPBACK}:{INNER_PORT}"
 
 
 def _env(plan: Plan, rank: int, is_guarded: bool) -> dict[str, str]:
@@ -181,6 +186,8 @@ def _labels(plan: Plan, rank: int) -> dict[str, str]:
         labels["memory-mib"] = str(round(plan.spec.memory_gb * 1024))
     if plan.spec.named_mounts:
         labels["mounts"] = json.dumps(plan.spec.named_mounts)
+    if plan.spec.vllm:
+        labels["vllm"] = plan.spec.vllm
     if plan.spec.expose:
         labels["expose"] = plan.spec.expose
     if plan.is_group:

@@ -31,6 +31,7 @@ from instinct_serve.planning.plan import Plan, ServerSpec
 from instinct_serve.planning.pool import Pool, pool_of
 from instinct_serve.planning.request import USER, Request, default_name
 from instinct_serve.planning.reservations import own_reservations
+from instinct_serve.planning.runtime_rules import asked_image, for_runtime
 from instinct_serve.planning.search import climb
 from instinct_serve.planning.slices import forced_slice
 from instinct_serve.planning.widening import as_loaded
@@ -66,6 +67,7 @@ def _running(request: Request, facts: Facts, name: str) -> Plan | None:
     """Plan as if each of the user's launches of this model were not there, and see whether it comes out again."""
     for held in own_reservations(facts.hosts[0].host):
         recorded = facts.launched.get(held.identity) if held.live and held.request == request.digest else None
+        recorded = recorded if recorded and request.runtime in (None, recorded.runtime) else None
         if recorded and (running := already_running(_as_asked(recorded, request), facts.hosts)):
             facts.need(running.spec.model)
             facts.need_companions(*companions_of(running.spec))
@@ -145,7 +147,7 @@ def _draft(request: Request, facts: Facts, pool: Pool) -> Plan:
     if not request.force:
         _refuse_beyond_native(chosen)
         chosen = chosen if chosen.works else _substitute(chosen, request, facts, pool)
-    plan = with_files(draft_plan(chosen, request, pool), facts)
+    plan = for_runtime(with_files(draft_plan(chosen, request, pool), facts), facts)
     plan = plan.noting(_GROUP_STAYS_DOWN if plan.is_group and request.restart != "no" else None)
     return plan.with_explanation(warnings=(*facts.catalog.warnings, *plan.explanation.warnings))
 
@@ -173,18 +175,19 @@ def _candidate(selection: Selection, request: Request, facts: Facts, pool: Pool)
         )
     warnings += check_checkpoint(selection, traits, pool.hardware, request.force, request.arguments)
     hosts = [one.host for one in facts.hosts]
+    asked = asked_image(request, facts)
     image = choose_image(
         facts.catalog,
         selection,
         pool.hardware,
-        asked=request.image,
+        asked=asked,
         on_host=[image for host in hosts[:1] for image in host.images if all(has_image(h, image) for h in hosts[1:])],
         allow_nightly=request.allow_nightly,
         force=request.force,
     )
     architectures, method = (checkpoint.architectures, checkpoint.quantization.method) if checkpoint else ((), "")
     removal = removal_of(selection.model_id, architectures, method, request.arguments)
-    image = image_that_has(removal, selection.model_id, image, request.image is not None, request.force)
+    image = image_that_has(removal, selection.model_id, image, asked is not None, request.force)
     if checkpoint:
         checkpoint, widened = as_loaded(checkpoint, pool.hardware, image.version, request.variables)
         warnings += widened

@@ -6,6 +6,7 @@ from instinct_serve.arguments import Argument, find
 from instinct_serve.changes import Change
 from instinct_serve.files import bundled
 from instinct_serve.hardware import GIB
+from instinct_serve.hosts.facts import Engine
 from instinct_serve.models.bandwidth import bytes_read_per_token
 from instinct_serve.models.names import is_folder
 from instinct_serve.models.settings import settings_from
@@ -40,15 +41,19 @@ def draft_plan(chosen: LayoutFit, request: Request, pool: Pool) -> Plan:
         memory_gb=request.memory,
         task=selection.task,
         mounts=request.binds,
+        vllm=request.vllm,
     )
+    runtime = request.runtime or "docker"
+    engine = Engine(runtime, runtime, sudo=request.sudo)
     placement = Placement(
         name=request.name or default_name(request.model),
         hardware=pool.hardware,
-        nodes=(Node(tuple(request.gpus or range(each))[:each]),) * pool.nodes,
+        nodes=(Node(tuple(request.gpus or range(each))[:each], engine=engine),) * pool.nodes,
         port=request.port or DEFAULT_PORT,
         pinned=frozenset(what for what, given in pins.items() if given is not None),
         force=request.force,
         offline=request.offline,
+        runtime=request.runtime,
     )
     explanation = Explanation(
         variant=selection.variant,

@@ -35,7 +35,7 @@ def with_files(plan: Plan, facts: Facts) -> Plan:
             lost = f"vLLM writes {path} ({value.setting}) inside the container only; --mount {path}:rw keeps it."
             if around and not around.writable:
                 raise Refusal("usage", f"vLLM writes {path}, and --mount {around} is read-only.", "Add :rw to it.")
-            warnings.extend([lost] * (not around))
+            warnings.extend([lost] * (not around and plan.runtime != "process"))
             return path
         if path in facts.paths_in_image and not around:
             return path

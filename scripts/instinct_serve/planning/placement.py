@@ -7,12 +7,14 @@ from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.facts import Engine, Gpu, Host
 from instinct_serve.hosts.images import has_image
+from instinct_serve.hosts.visibility import ROCR
 from instinct_serve.planning.container import INNER_COMPILE_CACHE, INNER_HUB_CACHE
 from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.network import group_warnings, join_nodes
 from instinct_serve.planning.plan import Node, Placement, Plan
 from instinct_serve.planning.pool import describe, free_gpus, same_kind, taken_gpus
 from instinct_serve.planning.reservations import Occupancy, Reservation, describe_taken, occupancy, own_reservations
+from instinct_serve.planning.runtime_rules import refuse_other_runtime
 from instinct_serve.planning.slices import room_beside_slices
 
 
@@ -29,6 +31,7 @@ def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) 
     (port, moved), (name, renamed) = _port(plan, taken[0], head), _name(plan, taken)
     master_port = _first_free(wanted.master_port, {*taken[0].ports, port}) if plan.is_group else wanted.master_port
     placed = plan.with_placement(nodes=nodes, port=port, master_port=master_port, name=name, already_running="")
+    refuse_other_runtime(placed, [one.host for one in hosts])
     wider = (_wider_mount(plan, node) for node in nodes)
     forced = [_forced(placed, *each) for each in zip(nodes, hosts, taken, strict=True)]
     return placed.noting(*forced, *wider, *group_warnings(placed), moved, renamed)
@@ -65,6 +68,7 @@ def _is_launch_of(held: Reservation, plan: Plan, host: Host) -> bool:
     if other_cache or (not spec.compile_cache and INNER_COMPILE_CACHE in held.mounts):
         return False
     is_there = held.live and held.rank == 0 and held.name not in wanted.replaces
+    is_there &= wanted.runtime is None or held.runtime in ("", host.engine.kind)
     is_same_request = held.request == plan.explanation.request != "" and held.node_count == len(plan.nodes)
     return is_there and (is_same_request or plan.digest in held.digests) and all(same[what] for what in wanted.pinned)
 
@@ -142,7 +146,7 @@ def _forced(plan: Plan, node: Node, one: HostFacts, taken: Occupancy) -> str | N
 
 
 def _wider_mount(plan: Plan, node: Node) -> str | None:
-    if node.model_mount not in (None, plan.spec.model):
+    if node.model_mount not in (None, plan.spec.model) and node.engine.kind != "process":
         return f"The model's files are links, so the container can read all of {node.model_mount}."
     return None
 
@@ -151,17 +155,25 @@ def _node(plan: Plan, facts: HostFacts, gpus: Sequence[Gpu]) -> Node:
     host, folder = facts.host, facts.checkpoints.get(plan.spec.model)
     render_nodes = tuple(gpu.render_node for gpu in gpus if gpu.render_node)
     hip_indices = tuple(gpu.hip_index for gpu in gpus if gpu.hip_index is not None)
-    if len(gpus) not in (len(render_nodes), len(hip_indices), len(host.gpus)):
+    if is_process := host.engine.kind == "process":
+        hip_indices = tuple(at for gpu in gpus if (at := gpu.process_index) is not None)
+        if len(hip_indices) < len(gpus) < len(host.gpus):
+            message = (
+                f"HIP's numbers for the GPUs on {host.label} cannot be read, so a process could take the wrong ones."
+            )
+            raise Refusal("device_permission", message, fix="Make /sys/class/kfd readable, or take all the GPUs.")
+    elif len(gpus) not in (len(render_nodes), len(hip_indices), len(host.gpus)):
         _refuse_if_shared(plan, host)
         hip_indices = tuple(gpu.index for gpu in gpus)
     return Node(
         gpus=tuple(gpu.index for gpu in gpus),
         target=facts.target,
         owner=host.user,
-        engine=Engine(host.engine.command, host.engine.kind, rootless=host.engine.rootless),
+        engine=Engine(host.engine.command, host.engine.kind, rootless=host.engine.rootless, sudo=host.engine.sudo),
         lacks_image=not has_image(host, plan.spec.image),
         render_nodes=render_nodes if len(render_nodes) == len(gpus) else (),
         hip_indices=hip_indices if len(hip_indices) == len(gpus) else (),
+        rocr_devices=host.visibility.get(ROCR, "") * is_process,
         groups=host.device_groups,
         hub_cache=host.hub_cache,
         state_folder=host.state_folder,

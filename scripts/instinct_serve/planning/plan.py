@@ -9,7 +9,7 @@ from typing import Any
 from instinct_serve.arguments import Arguments, value_of
 from instinct_serve.changes import Change
 from instinct_serve.hardware import Hardware
-from instinct_serve.hosts.facts import Engine
+from instinct_serve.hosts.facts import Access, Engine
 from instinct_serve.hosts.target import Target
 from instinct_serve.planning.binds import Bind
 from instinct_serve.planning.lora_modules import adapters_in
@@ -39,6 +39,7 @@ class Node:
     address: str = ""  # where the other nodes reach this one
     interface: str = ""
     rdma_devices: tuple[str, ...] = ()
+    rocr_devices: str = ""  # the list that a process inherits, within which hip_indices then count
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class ServerSpec:
     memory_gb: float | None = None  # its slice of each GPU; None for the whole
     task: str = "chat"  # or embed, or rerank
     mounts: tuple[Bind, ...] = ()
+    vllm: str | None = None  # the program of a plain process
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -117,6 +119,7 @@ class Placement:
     offline: bool = False
     service: str = ""  # STACK/SERVICE, where a stack file made it
     declared: str = ""  # a digest of its entry in that file, while it runs as declared
+    runtime: str | None = None  # as it was asked for; None takes the host's engine
     already_running: str = ""  # the identity of the launch that serves this plan
 
 
@@ -172,6 +175,14 @@ class Plan:
         return self.placement.nodes
 
     @property
+    def runtime(self) -> str:
+        return self.nodes[0].engine.kind
+
+    @property
+    def access(self) -> Access:
+        return Access(self.placement.runtime, self.nodes[0].engine.sudo, self.spec.vllm)
+
+    @property
     def is_group(self) -> bool:
         return len(self.nodes) > 1
 
@@ -186,6 +197,7 @@ class Plan:
         what += [f"memory {spec.memory_gb:g}"] if spec.memory_gb else []
         what += [f"task {spec.task}"] if spec.task != "chat" else []
         what += sorted(f"mount {bind}" for bind in spec.named_mounts)
+        what += [f"vllm {spec.vllm}"] if spec.vllm else []
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     def with_spec(self, **fields: Any) -> "Plan":

@@ -12,6 +12,7 @@ from instinct_serve.planning.companions import absent_companions, companions_of
 from instinct_serve.planning.facts import Facts, HostFacts
 from instinct_serve.planning.host_files import lost_files
 from instinct_serve.planning.plan import Plan
+from instinct_serve.planning.runtime_rules import other_version
 
 
 def readiness(plan: Plan, facts: Facts) -> Report:
@@ -26,7 +27,10 @@ def readiness(plan: Plan, facts: Facts) -> Report:
         token_is_settled = facts.has_token or (checkpoint is not None and not checkpoint.gated)
         report = validate(one.host, Needs(plan.spec.image, download / GIB, token_is_settled))
         where = f"{one.host.label}: " if plan.is_group else ""
-        errors += [replace(finding, message=where + finding.message) for finding in report.errors]
+        errors += [
+            replace(finding, message=where + finding.message)
+            for finding in (*report.errors, *other_version(plan, one.host))
+        ]
         warnings += [replace(finding, message=where + finding.message) for finding in report.warnings]
     errors += lost_files(plan.spec, facts)
     errors += filter(None, [other_build([one.host for one in facts.hosts], plan.spec.image)])

@@ -1,5 +1,6 @@
 """What the user asked for, with vLLM's own spellings of our flags folded in."""
 
+import dataclasses
 import hashlib
 import ipaddress
 import json
@@ -12,6 +13,7 @@ from typing import Any
 from instinct_serve import shapes
 from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, value_of, without
 from instinct_serve.errors import Refusal
+from instinct_serve.hosts.facts import ENGINES, RUNTIMES, Access
 from instinct_serve.models.names import normalize_model
 from instinct_serve.planning.binds import Bind, read_bind
 from instinct_serve.planning.lora_modules import MODULES, adapters_in, entries
@@ -90,6 +92,18 @@ class Request:
     task: str | None = None  # chat unless it is embed or rerank
     lora: Mapping[str, str] = field(default_factory=dict)  # each adapter's Hub id or folder, by its name
     mount: Sequence[str] = ()  # HOST[:CONTAINER][:rw]
+    runtime: str | None = None  # Docker, or else Podman, unless one is named
+    sudo: bool = False
+    vllm: str | None = None  # the program, for the runtime `process`
+
+    @property
+    def access(self) -> Access:
+        return Access(self.runtime, self.sudo, self.vllm)
+
+    def reached_by(self, access: Access) -> "Request":
+        """Where it does not say so itself."""
+        is_same = self.runtime in (None, access.runtime) or (self.runtime in ENGINES and access.runtime is None)
+        return dataclasses.replace(self, **vars(self.access.over(access))) if is_same else self
 
     @cached_property
     def arguments(self) -> Arguments:
@@ -122,6 +136,7 @@ class Request:
         what += [f"memory {self.memory:g}"] if self.memory else []
         what += [f"task {self.task}"] if self.task not in (None, "chat") else []
         what += sorted(f"mount {bind}" for bind in self.binds)
+        what += [f"runtime {self.runtime} {self.vllm}"] if self.runtime not in (None, *ENGINES) else []
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     @property
@@ -167,6 +182,7 @@ def checked(request: Request) -> Request:
     )
     check_port(request.port or 1)
     _check_numbers(request)
+    check_access(request.access, request.image)
     return request
 
 
@@ -212,6 +228,19 @@ def _check_numbers(request: Request) -> None:
     refuse_if(request.gpu is None and (count or request.nodes), message, fix)
     too_many = (len(gpus or ()) or count or 1) * (request.nodes or 1) > _MOST_GPUS
     refuse_if(too_many, f"At most {_MOST_GPUS} GPUs can be planned for.", "Lower --gpu-count or --nodes.")
+
+
+def check_access(access: Access, image: str | None = None) -> None:
+    runtime = access.runtime
+    if runtime not in (None, *RUNTIMES):
+        raise Refusal("usage", f"{runtime!r:.60} is not a runtime.", fix=f"Use one of: {', '.join(RUNTIMES)}.")
+    if access.sudo and runtime not in (None, *ENGINES):
+        raise Refusal("usage", f"--sudo is for Docker and Podman; with {runtime}, vLLM runs as you.", "Leave it out.")
+    if access.vllm is not None and not (runtime == "process" and re.fullmatch(r"[^\t\r\n]{1,1024}", access.vllm)):
+        fix = "For example: --runtime process --vllm /opt/venv/bin/vllm"
+        raise Refusal("usage", "--vllm takes a program's path, and goes with --runtime process.", fix)
+    if image and runtime == "process":
+        raise Refusal("usage", "A plain process has no image.", "Leave out --image. --vllm PATH names another vLLM.")
 
 
 def check_arguments(arguments: Arguments) -> None:

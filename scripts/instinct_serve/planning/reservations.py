@@ -12,6 +12,7 @@ PREFIX = "instinct-serve."
 OWNER = f"{PREFIX}owner"
 PLAN = f"{PREFIX}plan"
 JOB = f"{PREFIX}job"
+RUNTIME = f"{PREFIX}runtime"  # added when labels are read: the runtime that holds the launch, after "sudo " if so
 # The ends of the names of containers that a change has put aside.
 REPLACED = re.compile(r"\.replaced\.[a-z-]+\.instinct-[0-9a-f]+$")
 FAILED = re.compile(r"\.failed\.instinct-[0-9a-f]+$")
@@ -45,6 +46,8 @@ class Reservation:
     declared: str = ""  # a digest of the service's entry in the stack file
     created_at: float = 0
     parked: bool = False  # stopped by a change that is under way, which may bring it back
+    runtime: str = ""
+    sudo: bool = False
 
     @property
     def identity(self) -> str:
@@ -93,6 +96,8 @@ def _reservation(name: str, labels: Mapping[str, str], live: bool, container: Co
         live=live,
         container_id=container.id if container else None,
         job=labels.get(JOB),
+        runtime=labels.get(RUNTIME, "").removeprefix("sudo "),
+        sudo=labels.get(RUNTIME, "").startswith("sudo "),
         request=labels.get(f"{PREFIX}request", ""),
         also_gpus=numbers("also-gpus"),
         also_ports=numbers("also-ports"),

@@ -7,7 +7,7 @@ from typing import TypeVar
 from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, without
 from instinct_serve.errors import Refusal
 from instinct_serve.planning.binds import Bind
-from instinct_serve.planning.change import by_setting
+from instinct_serve.planning.change import by_setting, chosen_image
 from instinct_serve.planning.companions import checkpoint_of, companions_of
 from instinct_serve.planning.decide import decide
 from instinct_serve.planning.facts import Facts
@@ -35,8 +35,9 @@ _FIELDS = (
     "no_compile_cache",
     "memory",
     "task",
+    "vllm",
 )
-_PLACE = ("port", "interface", "allow_nightly", "offline", "force")
+_PLACE = ("port", "interface", "allow_nightly", "offline", "force", "runtime", "sudo")
 
 
 def request_of(plan: Plan) -> Request:
@@ -53,7 +54,7 @@ def request_of(plan: Plan) -> Request:
         gpus=plan.nodes[0].gpus if "gpus" in plan.placement.pinned else None,
         port=plan.placement.port,
         name=plan.name,
-        image=spec.image,
+        image=chosen_image(plan),
         hf_cache=spec.hf_cache,
         interface=plan.nodes[0].interface or None,
         env={**own, **dict.fromkeys(spec.passed_env)},
@@ -69,7 +70,7 @@ def request_of(plan: Plan) -> Request:
         no_compile_cache=not spec.compile_cache,
         replace=True,
         force=plan.placement.force,
-    )
+    ).reached_by(plan.access)
 
 
 def decide_update(running: Plan, asked: Request, unset: Sequence[str], facts: Facts) -> Plan:

@@ -26,6 +26,8 @@ class Export:
 
 
 def export(plan: Plan, tool: str, has_weights: bool) -> Export:
+    if plan.runtime == "process":
+        raise Refusal("usage", f"A file for {tool} runs a container.", fix="Leave out --runtime process.")
     if not (tool == "compose" and has_weights):
         # --offline holds for this command. With an empty cache, a server that kept to it could never start.
         plan = plan.with_spec(

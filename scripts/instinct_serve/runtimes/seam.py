@@ -199,6 +199,10 @@ class Runtime(Protocol):
 
 def runtime_for(node: Node, shell: Shell, deadline: float = math.inf) -> Runtime:
     """Nothing waits for the engine beyond `deadline`, a time of the monotonic clock."""
+    if node.engine.kind == "process":
+        from instinct_serve.runtimes.process.engine import Process
+
+        return Process(node, shell, deadline)
     from instinct_serve.runtimes.docker.engine import Docker
 
     return Docker(node, shell, deadline)

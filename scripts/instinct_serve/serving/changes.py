@@ -53,7 +53,7 @@ def plan_update(
     before = running.plan
     if isinstance(change, Plan):
         return _again(_reached_like(change, before), launch, running, connections, rotate_key)
-    asked = checked(configured(change, launch.targets, connections))
+    asked = checked(configured(change.reached_by(replace(before.access, vllm=None)), launch.targets, connections))
     if asked.gpu:
         raise Refusal("usage", "An endpoint is changed on its own hosts.", fix="Leave out --gpu.")
     if asked.hf_cache:
@@ -61,6 +61,7 @@ def plan_update(
     where = replace(asked, model=asked.model or before.spec.model, hf_cache=asked.hf_cache or before.spec.hf_cache)
     if (revision := before.spec.revision) and not (asked.model or asked.revision or "--revision" in unset):
         where = replace(where, vllm_args=["--revision", revision])
+    where = where if {"--vllm", "vllm"} & {*unset} else where.reached_by(before.access)
     gatherer = Gatherer(where, launch.targets, connections)
     plan = gatherer.answer(lambda facts: decide_update(before, asked, unset, facts))
     if rotate_key and not plan.spec.has_key:
@@ -133,7 +134,10 @@ def _changeable(endpoint: Endpoint, connections: Connections) -> tuple[Launch, R
 
 def _to_be_replaced(asked: Request, targets: Sequence[Target], connections: Connections) -> Launch | None:
     """The launch that has the name, else the port, else the GPUs. One that has failed may have only its record."""
-    hosts, name = inspect_hosts(targets, connections), asked.name or default_name(asked.model or DEFAULT_MODEL)
+    hosts, name = (
+        inspect_hosts(targets, connections, access=asked.access),
+        asked.name or default_name(asked.model or DEFAULT_MODEL),
+    )
     own = [held for one in hosts for held in own_reservations(one.host) if held.rank == 0]
     own.sort(key=lambda held: held.created_at)  # during a change, the older one is what clients know
     found = [held for held in own if held.name == name]

@@ -167,7 +167,9 @@ class Driver:
     def _open_barrier(self, ranks: tuple[int, ...]) -> e.Inspected | None:
         launch, connections = self.launch, self._connections
         # A host that has only now pulled a moving tag may have got a newer build than the others hold.
-        hosts = () if launch.plan.placement.force else inspect_hosts(launch.targets, connections)
+        hosts = (
+            () if launch.plan.placement.force else inspect_hosts(launch.targets, connections, access=launch.plan.access)
+        )
         if differing := other_build([one.host for one in hosts], launch.plan.spec.image):
             failure = Failure(Diagnosis(differing.code, differing.message, (), differing.fix))
             return e.Inspected(launch.jobs, observe(launch, connections), self._waiting, suspected=failure)

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import GIB
+from instinct_serve.hosts.facts import ENGINES
 from instinct_serve.launch import Launch
 from instinct_serve.models.names import is_folder
 from instinct_serve.planning.companions import absent_companions, checkpoint_of, companions_of
-from instinct_serve.planning.container import INNER_PORT, inner_origin, restart_policy, url_host
+from instinct_serve.planning.container import INNER_PORT, inner_origin, on_hosts_network, restart_policy, url_host
 from instinct_serve.planning.facts import Facts, HostFacts
 from instinct_serve.planning.fit import fitted_again
 from instinct_serve.planning.placement import already_running, placed_again
@@ -67,7 +68,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
         leaving={held.container_id: _inner_address(held) for held in leaving if held.container_id},
         idle=() if is_shared else tuple(gpu.render_node for gpu in whole if gpu.render_node),
         release_seconds=_RELEASE_SECONDS if leaving or launch.tried else 0,
-        ports=(place.port, place.master_port) if plan.is_group and rank == 0 else (),
+        ports=(place.port, *[place.master_port] * plan.is_group) if on_hosts_network(plan) and rank == 0 else (),
         others_bytes=round((place.hardware.vram_gb - plan.spec.memory_gb + 1) * GIB) if plan.spec.memory_gb else 0,
         has_barrier=plan.is_group,
         address="" if rank else inner_origin(plan).removeprefix("http://"),
@@ -101,7 +102,7 @@ def _companions(plan: Plan, facts: Facts, host: HostFacts) -> tuple[Download, ..
 
 
 def _inner_address(held: Reservation) -> str:
-    if held.node_count == 1:
+    if held.node_count == 1 and held.runtime in ("", *ENGINES):
         return f"{LOOPBACK}:{INNER_PORT}"
     address = {"0.0.0.0": LOOPBACK, "::": "::1", None: LOOPBACK}.get(held.expose, held.expose)
     return f"{url_host(address or LOOPBACK)}:{held.port}" if held.port else ""

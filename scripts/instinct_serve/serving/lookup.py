@@ -1,16 +1,17 @@
 """Find one of this user's launches by name: in the records, or failing that from the labels on its hosts."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from instinct_serve import invocation
+from instinct_serve import background, invocation
 from instinct_serve.arguments import Argument
 from instinct_serve.errors import Refusal
 from instinct_serve.formats import records
 from instinct_serve.gather import inspect_hosts
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.connect import Connections
-from instinct_serve.hosts.facts import Host
+from instinct_serve.hosts.facts import ENGINES, Access, Engine, Host
 from instinct_serve.hosts.target import Target, host_flags
 from instinct_serve.launch import Launch
 from instinct_serve.planning.facts import HostFacts
@@ -37,11 +38,28 @@ def find_launch(name: str, targets: Sequence[Target], connections: Connections) 
 
 
 def working_hosts(targets: Sequence[Target], connections: Connections) -> tuple[HostFacts, ...]:
-    hosts = inspect_hosts(targets, connections)
+    hosts = tuple(background.each(lambda target: _by_any_runtime(target, connections), targets))
     for host in (one.host for one in hosts if one.host.engine.state != "running"):
         message = f"{host.engine.kind.capitalize()} is {host.engine.state} on {host.label}. {host.engine.detail}"
         raise Refusal("docker_unavailable", message.strip(), fix="Run `validate` for the remedy.")
     return hosts
+
+
+def _by_any_runtime(target: Target, connections: Connections) -> HostFacts:
+    """Where the usual engine is no use, the user's launches tell what is, or else what the host has."""
+    first = inspect_hosts([target], connections)[0]
+    host = first.host
+    if host.engine.state == "running" or connections.access != Access():
+        return first
+    used = [one.plan.access for one in records.named() if target.host in (each.host for each in one.targets)]
+    used += [Access(held.runtime, held.sudo) for held in own_reservations(host)]
+    used += [Access(name) for name in host.runtimes if name not in ENGINES and host.engine.state != "stopped"]
+    for access in dict.fromkeys(used):
+        if access.sudo or access.runtime not in (None, host.engine.kind):
+            with contextlib.suppress(Refusal):
+                if (other := inspect_hosts([target], connections, access=access)[0]).host.engine.state == "running":
+                    return other
+    return first
 
 
 def launch_named(name: str, hosts: Sequence[HostFacts]) -> Launch | None:
@@ -70,6 +88,8 @@ def launch_of(held: Reservation, hosts: Sequence[HostFacts]) -> Launch:
     )
     plan = Plan(spec, Placement(head.name, hardware, tuple(_node(*pair) for pair in ranks), head.port or 0))
     plan = plan.with_placement(service=head.service, declared=head.declared)
+    is_usual = plan.runtime == host.engine.kind and plan.runtime in ENGINES
+    plan = plan.with_placement(runtime=None if is_usual else plan.runtime)
     jobs = tuple(Job(r.job or "", claimed=True, container="" if r.job else r.container_id or "") for r, _ in ranks)
     return Launch(plan, jobs=jobs, retry=False, hosts_not_named=head.node_count - len(ranks))
 
@@ -133,8 +153,10 @@ def _is_rank_of(rank: Reservation, held: Reservation) -> bool:
 
 
 def _node(held: Reservation, one: HostFacts) -> Node:
-    host = one.host
-    return Node(held.gpus, one.target, host.user, host.engine, hub_cache=host.hub_cache, state_folder=host.state_folder)
+    host, engine = one.host, one.host.engine
+    if held.runtime and (held.runtime, held.sudo) != (engine.kind, engine.sudo):
+        engine = Engine(held.runtime, held.runtime, rootless=held.runtime == "process", sudo=held.sudo)
+    return Node(held.gpus, one.target, host.user, engine, hub_cache=host.hub_cache, state_folder=host.state_folder)
 
 
 def _not_found(name: str, host: Host) -> Refusal:

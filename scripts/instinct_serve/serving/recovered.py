@@ -37,7 +37,8 @@ def recovered(labelled: Plan, container: Described) -> Plan:
         message = f"The container of {labelled.name} does not run `vllm serve`, so its settings cannot be read."
         raise Refusal("usage", message, fix="Use `up MODEL --replace` with all of its settings.")
     parsed = without(parse_arguments(container.command[2:], UNKNOWN), *_OF_THE_RANK)
-    env = {name: value for name, value in container.env.items() if name not in _NOT_THE_PLANS}
+    others = (*_NOT_THE_PLANS, *container.labels.get(f"{PREFIX}proxies", "").split())
+    env = {name: value for name, value in container.env.items() if name not in others}
     cache, policy = container.mounts.get(INNER_HUB_CACHE), container.restart_policy
     plan = labelled.with_spec(
         model=container.command[1],
@@ -48,6 +49,7 @@ def recovered(labelled: Plan, container: Described) -> Plan:
         restart=container.labels.get(f"{PREFIX}restart") or (RESTART if policy == "no" else policy),
         task=task_in(container.env),
         mounts=_mounts(container),
+        vllm=container.labels.get(f"{PREFIX}vllm"),
     )
     # What every container gets is no setting of the plan.
     env = {name: value for name, value in env.items() if container_of(plan, 0).env.get(name) != value}

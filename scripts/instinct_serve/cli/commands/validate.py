@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     with client_for(options) as client:
         result = client.validate(image, options.hf_cache, options.download_gb, options.auto_fix)
     carried = [f"{flag}={value}" for flag, value in (("--image", image), ("--hf-cache", options.hf_cache)) if value]
-    return result | {"next": invocation.command("plan", *carried, *host_flags(client.targets))}
+    return result | {"next": invocation.command("plan", *carried, *host_flags(client.targets), *client.access.flags())}
 
 
 def show(page: Page, result: dict[str, Any]) -> None:

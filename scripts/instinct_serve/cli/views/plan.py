@@ -100,6 +100,13 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("Predicted", plan.get("predicted_speed")),
         ("Port", f"{plan['port']} on " + (f"{plan['expose']}, with a key" if "expose" in plan else "loopback")),
         ("Mounts", ", ".join(plan.get("mount", ())) or None),
+        (
+            "Runtime",
+            plan["runtime"] + ", with sudo" * ("sudo" in plan)
+            if plan["runtime"] != "docker" or "sudo" in plan
+            else None,
+        ),
+        ("vLLM", plan.get("vllm")),
         ("Image", plan["image"]),
         (
             "Remote code",

@@ -16,6 +16,17 @@ class _ForTheShell(str):
     """A word that is already quoted, and that the shell completes on a host that we have not seen."""
 
 
+def secrets_by(names: Iterable[str], node: Node) -> list[str]:
+    """The flags that give a container these variables of the shell. sudo clears the environment: see `feeding`."""
+    return ["--env-file", "/dev/stdin"] if node.engine.sudo else each("-e", names)
+
+
+def feeding(names: Iterable[str], node: Node) -> str:
+    """What goes before such a command. printf is built into the shell, so no process list shows the values."""
+    lines = " ".join(f'${{{name}+"{name}=${name}"}}' for name in names)
+    return f"printf '%s\\n' {lines} | " if node.engine.sudo else ""
+
+
 def docker_run(spec: ContainerSpec, node: Node) -> list[str]:
     words = [node.engine.command, "run", "-d", "--name", spec.name, *each("--device", spec.devices)]
     # A name would be looked up in the image, where it is missing or has another number.
@@ -23,7 +34,10 @@ def docker_run(spec: ContainerSpec, node: Node) -> list[str]:
     words += [*flags(spec), *engine_flags(node)]
     words += ["-p", published_port(*spec.published)] if spec.published else ["--network=host"]
     words += each("-v", map(volume, spec.mounts))
-    words += each("-e", [*(f"{name}={value}" for name, value in spec.env.items()), *spec.secret_names])
+    words += [
+        *each("-e", (f"{name}={value}" for name, value in spec.env.items())),
+        *secrets_by(spec.secret_names, node),
+    ]
     program, *first = spec.entrypoint
     return [*words, *labels(spec.labels), "--entrypoint", program, image_for(spec, node), *first, *spec.command]
 
@@ -38,8 +52,8 @@ def line_to_paste(spec: ContainerSpec, node: Node) -> str:
         # Without a key, Docker refuses these words as a volume's name and so shows them.
         source = f"test ${{{API_KEY}:+set}} && {write} && echo {folder} || echo export {API_KEY} first"
         instead[volume(guard)] = f'"$({source})":{guard.target}:ro'
-    words = docker_run(spec, node)
-    return " ".join(
+    words = [*["sudo", "-n"] * node.engine.sudo, *docker_run(spec, node)]
+    return feeding(spec.secret_names, node) + " ".join(
         word if isinstance(word, _ForTheShell) else instead.get(word) or shlex.quote(word) for word in words
     )
 

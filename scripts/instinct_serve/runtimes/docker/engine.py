@@ -16,7 +16,7 @@ from instinct_serve.files import source
 from instinct_serve.planning.container import ContainerSpec
 from instinct_serve.planning.plan import Node
 from instinct_serve.planning.reservations import PREFIX
-from instinct_serve.runtimes.docker.job import job_folder, job_script
+from instinct_serve.runtimes.docker.job import job_folder, job_script, through_sudo
 from instinct_serve.runtimes.docker.looks import observation_of
 from instinct_serve.runtimes.seam import GLANCE, Claim, Described, Fetched, Job, Observation, Preparation
 from instinct_serve.shell import TIMED_OUT, Result, Shell
@@ -35,7 +35,7 @@ class Docker:
     deadline: float = math.inf
 
     def start(self, job: Job, spec: ContainerSpec, preparation: Preparation, secrets: Mapping[str, str]) -> Claim:
-        script, host = job_script(job, spec, self.node, preparation, secrets), preparation.host
+        script, host = self._job_script(job, spec, preparation, secrets), preparation.host
         result = self.shell.run(["sh", "-c", _DETACH, "sh", job.id], stdin=script, timeout=self._within(120))
         for words in map(str.split, result.stdout.splitlines()):
             if words[:2] == ["instinct-job", "claimed"]:
@@ -81,7 +81,9 @@ class Docker:
             raise Refusal("docker_unavailable", message, fix=f"Once Docker answers there, run `stop {name}`.")
 
     def exec(self, container: str, argv: Sequence[str], stdin: str = "", timeout: float = 60) -> Result:
-        return self.shell.run([self.node.engine.command, "exec", "-i", container, *argv], stdin=stdin, timeout=timeout)
+        engine, prelude = self._engine()
+        script = f'{prelude}\nengine=$1; shift; "$engine" exec -i "$@"'
+        return self.shell.run(["sh", "-c", script, "sh", engine, container, *argv], stdin=stdin, timeout=timeout)
 
     def variables(self, container: str) -> dict[str, str]:
         return {name: value for name, value in _pairs(self._inspect(container, ".Config.Env")).items() if value}
@@ -141,13 +143,20 @@ class Docker:
         return json.loads(result.stdout) if result.ok else None
 
     def _script(self, name: str, job: Job, *more: object, timeout: float) -> Result:
-        script = source("runtimes/docker/swap.sh", f"runtimes/docker/{name}")
+        script = source("runtimes/notices.sh", "runtimes/docker/swap.sh", f"runtimes/docker/{name}")
         return self._shell(script, job.id, job_folder(self.node, job), job.container, *map(str, more), timeout=timeout)
 
     def _shell(self, script: str, *words: str, stdin: str = "", timeout: float = 60) -> Result:
-        return self.shell.run(
-            ["sh", "-c", script, "sh", self.node.engine.command, *words], stdin=stdin, timeout=self._within(timeout)
-        )
+        engine, prelude = self._engine()
+        argv = ["sh", "-c", f"{prelude}\n{script}", "sh", engine, *words]
+        return self.shell.run(argv, stdin=stdin, timeout=self._within(timeout))
+
+    def _engine(self) -> tuple[str, str]:
+        """The word that the scripts get as $1, and what must come before them for it to work."""
+        return self.node.engine.command, through_sudo(self.node)
+
+    def _job_script(self, job: Job, spec: ContainerSpec, before: Preparation, secrets: Mapping[str, str]) -> str:
+        return job_script(job, spec, self.node, before, secrets)
 
     def _within(self, seconds: float) -> float:
         return min(seconds, max(self.deadline - time.monotonic(), _LEAST_SECONDS))

@@ -8,12 +8,11 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from instinct_serve.hosts.facts import Container, Engine, Host
+from instinct_serve.hosts.facts import ENGINES, Access, Container, Engine, Host
 from instinct_serve.hosts.findings import Finding
 from instinct_serve.hosts.images import short_name
-from instinct_serve.hosts.probe import probe, read_host
 from instinct_serve.hosts.readout import Part
-from instinct_serve.shell import Shell
+from instinct_serve.runtimes.choice import offering_another
 
 _OWNER_LABEL = "instinct-serve.owner"
 _BOOT_LABEL = "instinct-serve.boot"
@@ -25,13 +24,12 @@ _NOT_A_COMPLAINT = re.compile(
 )
 
 
-def inspect_host(shell: Shell, label: str, hf_cache: str | None = None, model: str = "") -> Host:
-    """The host's own facts and the engine's, in one round trip."""
-    parts = probe(shell, label, "runtimes/docker/inventory.sh", hf_cache, model)
-    host = read_host(parts, label, bool(hf_cache))
+def with_engine(host: Host, parts: Mapping[str, Part], access: Access) -> Host:
     info, listing, images = (parts.get(name, Part()) for name in ("engine", "containers", "images"))
     command = info.value("command") or ("docker" if "engine" in parts else "")
-    engine = parse_engine(command, info, listing, images)
+    engine = replace(parse_engine(command, info, listing, images), sudo=access.sudo)
+    if not command and access.runtime in ENGINES:
+        engine = replace(engine, command=access.runtime, kind=access.runtime)
     builds = parse_builds(images, engine.kind)
     host = replace(
         host,
@@ -42,10 +40,10 @@ def inspect_host(shell: Shell, label: str, hf_cache: str | None = None, model: s
         containers=parse_containers(listing, {gpu.render_node for gpu in host.gpus if gpu.render_node}),
         claims=parse_claims(listing),
     )
-    return replace(host, engine=replace(engine, findings=tuple(engine_findings(host))))
+    return replace(host, engine=replace(engine, findings=tuple(engine_findings(host, access.runtime))))
 
 
-def engine_findings(host: Host) -> Iterator[Finding]:
+def engine_findings(host: Host, asked: str | None = None) -> Iterator[Finding]:
     engine = host.engine
     name = engine.kind.capitalize()
     files = host.device_files
@@ -59,9 +57,14 @@ def engine_findings(host: Host) -> Iterator[Finding]:
         yield Finding("selinux", "SELinux keeps containers from using devices.", fix, "device_permission")
     if engine.state == "running":
         return
-    if engine.state == "absent":
+    if engine.state == "absent" and asked:
+        message, fix = f"{name} is not installed on {host.label}.", "Install it."
+    elif engine.state == "absent":
         message = f"Neither Docker nor Podman is installed on {host.label}."
         fix = "Install Docker Engine: https://docs.docker.com/engine/install/"
+    elif engine.sudo and "sudo" in engine.detail:
+        message = f"`sudo -n {engine.command}` does not work for {host.user}: {engine.detail}"
+        fix = f"--sudo needs a sudoers rule with NOPASSWD for {engine.command}, since a launch goes on without you."
     elif engine.kind == "podman":
         message, fix = f"Podman does not work for {host.user}: {engine.detail}", "See what is wrong with: podman info"
     elif engine.state == "forbidden":
@@ -70,7 +73,7 @@ def engine_findings(host: Host) -> Iterator[Finding]:
     else:
         message = f"{name} is installed but not running: {engine.detail}"
         fix = "Start it: sudo systemctl start docker. If it is running, check DOCKER_HOST and: docker context ls"
-    yield Finding("docker", message, fix, "docker_unavailable", True)
+    yield offering_another(Finding("docker", message, fix, "docker_unavailable", True), host, engine.kind)
 
 
 def parse_engine(command: str, info: Part, *listings: Part) -> Engine:

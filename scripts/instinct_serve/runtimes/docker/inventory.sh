@@ -3,13 +3,14 @@
 runtime_parts() {
   export GOGC=off # the engine's client lives for milliseconds
   export ENGINE= parts=
-  for candidate in podman docker; do
-    command -v $candidate >/dev/null && ENGINE=$candidate parts="engine containers images"
+  for candidate in $ENGINES; do
+    command -v $candidate >/dev/null && ENGINE=$SUDO$candidate parts="engine containers images"
   done
+  parts="$parts notices $MORE_PARTS"
 }
 
 read_engine() {
-  say command "$ENGINE"
+  say command "${ENGINE#"$SUDO"}"
   info=$($ENGINE info --format '{{json .}}')
   code=$?
   printf '%s\n' "$info"
@@ -41,25 +42,21 @@ read_containers() {
       while read -r word pid labels; do
         if [ "$word" != claim ]; then
           say "$word" "$pid $labels"
-        elif pid=${pid#?} && alive "${pid%?}"; then
+        elif pid=${pid#?} && lives "${pid%?}"; then
           say claim "$labels"
         fi
       done
   fi
-  ids=$($ENGINE ps -aq --no-trunc) || return
+  list_containers $ENGINE
+}
+
+list_containers() {
+  ids=$("$@" ps -aq --no-trunc) || return
   [ "$ids" ] || return 0
   fields='{{json .ID}},{{json .Name}},{{json .State.Status}},{{json .Config.Labels}}'
   fields=$fields',{{json .HostConfig.PortBindings}},{{json .NetworkSettings.Ports}},{{json .HostConfig.Devices}}'
   fields=$fields',{{json .Mounts}},{{json .Created}}'
-  $ENGINE container inspect --format "container [$fields]" $ids
+  "$@" container inspect --format "container [$fields]" $ids
 }
 
-alive() {
-  case $1 in '' | 0* | *[!0-9]*) return 1 ;; esac
-  if { read -r stat <"/proc/$1/stat"; } 2>/dev/null; then
-    case ${stat##*) } in Z* | X*) return 1 ;; *) return 0 ;; esac
-  fi
-  # With hidepid, another user's process shows only in that it may not be signalled.
-  answer=$(kill -0 "$1" 2>&1) && return 0
-  case $answer in *ermitted*) return 0 ;; *) return 1 ;; esac
-}
+read_notices() { live_notices | sed 's/^/notice /'; }

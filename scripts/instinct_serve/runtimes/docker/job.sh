@@ -1,5 +1,5 @@
 # One launch on one host, detached from whoever asked for it: claim, fetch, swap, and then commit or roll back.
-# job.py puts the settings, the engine's commands and swap.sh before this text. It arrives on standard input, so that
+# job.py puts the settings, the engine's commands and the other scripts before it. It arrives on standard input, so that
 # its secrets reach no file. Its state is empty files, which a full disk still takes.
 
 mark() { touch "$folder/$1"; }
@@ -28,6 +28,7 @@ finish() {
 
 # A claim that outlived its job would hold the GPUs, so an engine that is restarting is waited for.
 release_claim() {
+    rm -f "$NOTICES.$job.claim"*
     tries=300
     until "$engine" volume rm "$job" || { left=$("$engine" volume ls -q --filter "name=$job") && [ -z "$left" ]; }; do
         [ "$tries" -gt 0 ] || return
@@ -49,7 +50,15 @@ roll_back() {
     mark restored
 }
 
+post_claim() { post_notice claim $$ "$claim_notice"; }
+
+# logind clears /dev/shm at a user's last logout.
+keep_claim_posted() {
+    while sleep 2 && kill -0 $$; do [ -e "$NOTICES.$job.claim" ] || post_claim; done
+}
+
 launches() {
+    live_notices | cut -d' ' -f1
     $1 "$engine" volume ls -q --filter label=instinct-serve.claim &&
         $1 "$engine" ps -aq --filter label=instinct-serve.plan
 } 9<&-
@@ -72,8 +81,7 @@ try_claim() {
 
 # An engine that hangs must not keep the lock from other users, so it gets a few seconds under it, now and then.
 claim() {
-    briefly="timeout -s KILL 8"
-    $briefly true 2>/dev/null || briefly=
+    ! timeout -s KILL 8 true 2>/dev/null || briefly="timeout -s KILL 8 $sudo"
     while engine_start=$("$engine" network inspect -f '{{.Id}}' bridge 2>/dev/null) || "$engine" ps -q >/dev/null || exit 1; do
         try_claim
         code=$?
@@ -154,7 +162,7 @@ prepare() {
 ask_image() {
     mark asking
     gpus_are_idle || preflight=config
-    [ -z "$briefly" ] || briefly="timeout --foreground -s KILL 300"
+    [ -z "$briefly" ] || briefly="timeout --foreground -s KILL 300 $sudo"
     run_preflight "$preflight" >"$folder/preflight.log" 2>&1
     case $?:$(grep -sx "instinct-preflight kernel" "$folder/preflight.log") in
     0:*) ;;
@@ -302,6 +310,7 @@ main() {
     [ -z "$starts" ] || claim || exit 1
     tell claimed "$engine_start"
     exec >"$folder/job.log" 2>&1
+    [ -z "$starts" ] || keep_claim_posted >/dev/null 2>&1 &
     note_use
     prepare
     [ "$starts" ] || { is_done=1 && exit; }
@@ -314,6 +323,7 @@ main() {
     [ -z "$verdict" ] || exit 1
     new=$(run_container) || fail run
     mark started
+    post_server "$new"
     [ "$swapping" ] || is_done=1
     if [ "$swapping" ] || [ "$restart" != no ]; then await_verdict; fi
 }

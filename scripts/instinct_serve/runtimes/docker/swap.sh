@@ -1,5 +1,5 @@
 # Put a replaced container aside, and bring it back or let it go. All is read from the containers' names, so any of
-# these can be repeated, by the job or by a later command. They need `engine`, `job` and `keeper`.
+# these can be repeated, by the job or by a later command. They need `engine`, `runtime`, `job` and `keeper`.
 #   NAME.replaced.POLICY.JOB   stopped, and can be resumed
 #   NAME.failed.JOB            the container of a change that was rolled back, kept for its log
 
@@ -46,6 +46,7 @@ restore() {
         "$engine" start "$old" || { [ "$new" ] && "$engine" rm -f "$new" && "$engine" start "$old"; } || return
         "$engine" update --restart "${policy##*.}" "$old" 2>/dev/null
         "$engine" rename "$old" "${old%.replaced.*}" || return
+        post_server "${old%.replaced.*}"
     done
 }
 
@@ -57,6 +58,16 @@ commit() {
     # A removal that fails half-way leaves nothing to go back to.
     [ -z "$olds" ] || "$engine" rm -f $olds || { olds=$(parked) && [ -z "$olds" ]; }
 }
+
+# For those who cannot ask this engine. Its pid means something here only if it is a container's first process.
+post_server() (
+    about='{{json .Id}},{{json .Name}},{{json .Config.Labels}}'
+    "$engine" inspect -f "{{.State.Pid}} {{json (index .Config.Labels \"instinct-serve.job\")}} $about" "$1" | {
+        read -r pid job about && grep -qE '^NSpid:.*[0-9][[:space:]]1$' "/proc/$pid/status" && job=${job#?} && job=${job%?} &&
+            [ "$job" ] && post_notice server "$pid" "[\"$runtime\",$about]"
+    }
+    exit 0
+) 2>/dev/null
 
 await_memory() { :; }
 job_lives() { pid=$(cat "$folder/pid" 2>/dev/null) && [ "$pid" ] && grep -qs -- "$job" "/proc/$pid/cmdline"; }

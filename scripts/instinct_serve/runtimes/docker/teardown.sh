@@ -30,4 +30,4 @@ if [ -n "$found" ]; then
     [ -z "$gently" ] || "$engine" stop -t $STOP_SECONDS $found >/dev/null
     "$engine" rm -f $found >/dev/null || { sleep 2; [ -z "$(ours)" ]; } || exit 1
 fi
-[ -z "$job" ] || rm -rf "$folder"
+[ -z "$job" ] || { rm -f "$NOTICES.$job".* 2>/dev/null; rm -rf "$folder"; }
