@@ -33,7 +33,7 @@ def no_gpu(host: Host) -> Finding | None:
             message += f" It has {', '.join(dict.fromkeys(driver.other_gpus))}, which this tool does not serve on."
         fix += ". If the GPUs are in another machine, name it with --host user@host."
         if "slurm" in host.runtimes and host.engine.kind != "slurm":
-            fix = "It has Slurm, so it may be a login node: add --runtime slurm."
+            fix = f"It has Slurm, so it may be a login node: add --runtime slurm. Otherwise: {fix}"
             return Finding("driver", message, fix, "no_gpu_visible", True, ("--runtime", "slurm"))
     if driver.smi_state == "failed":
         message += f" amd-smi failed: {driver.smi_detail}"
