@@ -32,6 +32,7 @@ from instinct_serve.planning.request import Request, checked, typed
 from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.recipes.catalog import load_catalog
 from instinct_serve.runtimes import inspect_host
+from instinct_serve.working_folder import from_working_folder
 
 Decision = TypeVar("Decision")
 
@@ -58,7 +59,10 @@ def completed(request: Request, targets: Sequence[Target], connections: Connecti
         if refusal.code != "model_not_found":
             raise
         raise with_suggestions(refusal, load_catalog(offline=True), request.model) from None
-    if request.hf_cache and not any(target.host for target in targets) and not request.hf_cache.startswith("~"):
+    if any(target.host for target in targets):
+        return request
+    request = from_working_folder(request)
+    if request.hf_cache and not request.hf_cache.startswith("~"):
         # An engine reads a relative path as a volume's name, and a saved plan may be launched from another folder.
         return replace(request, hf_cache=os.path.abspath(request.hf_cache))
     return request

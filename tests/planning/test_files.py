@@ -15,7 +15,7 @@ from instinct_serve.arguments import Argument, value_of
 from instinct_serve.errors import Refusal
 from instinct_serve.formats.record_shape import launch_from_json, launch_to_json
 from instinct_serve.formats.saved_plans import read_plan
-from instinct_serve.gather import Gatherer
+from instinct_serve.gather import Gatherer, completed
 from instinct_serve.hardware import GIB
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.facts import Container
@@ -103,6 +103,20 @@ def test_a_path_is_made_absolute_and_mounted_also_inside_json(tmp_path):
     assert volumes(made) == [f"{tmp_path}/{name}:{tmp_path}/{name}:ro" for name in ("chat.jinja", "recipes")]
     assert value(made, "--chat-template") == f"{tmp_path}/chat.jinja"
     assert json.loads(value(made, "--additional-config")) == {"table": f"{tmp_path}/recipes"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"lora": {"a": "./x"}}, {"mount": ["x:/x"]}, {"vllm_args": ["--tokenizer", "x"]}, {"model": "./x"}],
+)
+def test_the_same_words_in_another_folder_are_another_request(fields, tmp_path, monkeypatch):
+    def digest_in(folder, host=None):
+        (tmp_path / folder / "x").mkdir(parents=True, exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        return completed(Request(**{"model": MODEL} | fields), [Target(host)]).digest
+
+    assert digest_in("one") == digest_in("one") != digest_in("two")
+    assert digest_in("one", "gpu-box") == digest_in("two", "gpu-box")
 
 
 def test_a_missing_path_is_refused_unless_the_image_may_hold_it():
