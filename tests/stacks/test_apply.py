@@ -65,6 +65,7 @@ def test_a_change_that_failed_with_nobody_waiting_is_reported_and_not_tried_for_
     await_hold(team.host, "team-chat")
     team.host.run(["docker", "exec", "team-chat", "touch", GATE])  # the container may end before this does
     settle(team.host)
+    assert actions(team.user.run("apply", team.write({"chat": CHAT}))) == {"chat": "keep"}
     told = team.apply(bad, code=1)
     assert (service(told, "chat")["rolled_back"], service(told, "embed")["state"]) == (True, "ready")
     assert answer_of(team.host) == MODEL
@@ -90,8 +91,8 @@ def test_a_dropped_service_gives_up_its_gpu_and_comes_back_if_the_new_one_fails(
     team.host.set_gpus(Gpus(count=1))
     team.apply({"old": CHAT})
     assert team.apply({"new": behaving(DIES)}, code=1)["rolled_back"] and answer_of(team.host) == MODEL
-    renamed = team.apply({"new": CHAT})
-    assert (actions(renamed), containers(team.host)) == ({"new": "start", "old": "stop"}, ["team-new"])
+    two = team.apply({"embed": EMBED, "rerank": RERANK})
+    assert (actions(two)["old"], containers(team.host)) == ("stop", ["team-embed", "team-rerank"])
 
 
 def test_a_change_by_hand_is_undone_and_a_stopped_service_is_started_again(team):
@@ -110,3 +111,20 @@ def test_a_hung_service_is_not_called_ready(team):
         record.unlink()
     team.host.docker("exec", "team-chat", "sh", "-c", "kill -STOP $(cat /proc/1/task/1/children)")
     assert service(team.apply({"chat": CHAT}, code=1), "chat")["health"] == "hung"
+
+
+def test_a_key_is_a_change_and_another_spelling_of_the_same_is_none(team):
+    team.apply({"chat": CHAT})
+    same = team.apply({"chat": {**CHAT, "port": 8000}, "embed": EMBED})
+    assert actions(same) == {"chat": "keep", "embed": "start"}
+    keyed = team.apply({"chat": {**CHAT, "env": ["VLLM_API_KEY"]}, "embed": EMBED})
+    assert (answer_of(team.host), answer_of(team.host, key=service(keyed, "chat")["api_key"])) == (None, MODEL)
+
+
+def test_down_during_a_change_leaves_nothing(team):
+    team.apply({"chat": CHAT})
+    changing = {"chat": behaving(held_at("loading"))}
+    team.apply(changing, "--timeout", "0", code=75)
+    await_hold(team.host, "team-chat")
+    team.user.run("down", team.write(changing))
+    assert leftovers(team.host) == []

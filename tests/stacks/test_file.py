@@ -30,6 +30,7 @@ services:
   embed: {model: Qwen/Qwen3-Embedding-8B, task: embed}
 """
 ARGS = """[--kv-cache-dtype, fp8, --hf-overrides, '{"a": 1}', --enforce-eager]"""
+ONE_LINE = """--kv-cache-dtype fp8 --hf-overrides '{"a": 1}' --enforce-eager"""
 SAME = {
     "bom": "\ufeff" + USUAL,
     "crlf": USUAL.replace("\n", "\r\n"),
@@ -39,14 +40,12 @@ SAME = {
     "as a flag": USUAL.replace("max_model_len", "--max-model-len"),
     "capitals": USUAL.replace("task: embed", "Task: Embed"),
     "no format": "---\n" + USUAL.replace("format: 1\n", ""),
-    "one string": USUAL.replace(ARGS, """--kv-cache-dtype fp8 --hf-overrides '{"a":\x201}' --enforce-eager""").replace(
-        "args: ", "args: >\n      "
-    ),
+    "one string": USUAL.replace(ARGS, f">\n      {ONE_LINE}"),
     "pasted lines": USUAL.replace(
         ARGS, """|\n      --kv-cache-dtype=fp8 \\\n      --hf-overrides '{"a": 1}' \\\n      --enforce-eager"""
     ),
     "flag and value": USUAL.replace(ARGS, """[--kv-cache-dtype fp8, --hf-overrides, {a: 1}, --enforce-eager]"""),
-    "mapping": USUAL.replace(ARGS, "{kv_cache_dtype: fp8, hf-overrides: {a: 1}, enforce-eager: true}"),
+    "mapping": USUAL.replace(ARGS, "{kv_cache_dtype: fp8, hf-overrides: {a: 1}, enforce-eager: yes}"),
     "gpus": USUAL.replace("[0, 1]", "0-1"),
     "compose's env": USUAL.replace(
         '{WANDB_API_KEY: null, MODE: "off"}', '["WANDB_API_KEY=${WANDB_API_KEY}", MODE=off]'
@@ -56,6 +55,8 @@ SAME = {
     "anchor": USUAL.replace("services:", "x-small: &small {task: embed}\nservices:").replace(
         "8B, task: embed", "8B, <<: *small"
     ),
+    "bare gateway": USUAL.replace("{port: 8080}", "\n  # port: 9000"),
+    "comments": USUAL.replace(ARGS, f"|\n      {ONE_LINE}  # it's faster\n      # --tp 2"),
     "gateway port": USUAL.replace("{port: 8080}", "8080"),
 }
 
@@ -123,11 +124,13 @@ def test_a_services_digest_follows_its_settings_and_not_their_order():
         ("{port: 8080}", "{image: --privileged}", "not an image"),
         ('"off"', '"${MODE:-on}"', "not expanded"),
         (ARGS, '--hf-overrides {"a":1}', "single quotes"),
+        (ARGS, ">\n      # --a\n      --b", "where the comment"),
+        ("task: embed", "task: embed, args: --served-model-name chat", "both answer to chat"),
         (USUAL, "", "not a stack file"),
         (USUAL, "a: " + "[" * 99 + "]" * 99, "deeper than 32"),
         (USUAL, "#" * 600_000, "larger than 512 KiB"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_a_mistake_is_named(old, new, said):
     assert said in refused(USUAL.replace(old, new))

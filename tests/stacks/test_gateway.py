@@ -19,8 +19,8 @@ def test_it_routes_by_model_behind_one_key(team):
     result = team.apply(services, gateway={**GATEWAY, "origins": PAGE})
     caller = Caller(team.host, result)
     assert result["gateway"]["base_url"] == "http://127.0.0.1:8080/v1"
-    assert caller.models() == {"chat", "other", "embed", EMBEDDER}  # two services have MODEL
-    assert [caller.answer(name) for name in ("chat", "other", MODEL, "constructor")] == [PARIS, BERLIN, 404, 404]
+    assert caller.models() == {"chat", "other", "embed", MODEL, EMBEDDER}
+    assert [caller.answer(name) for name in ("chat", "other", MODEL, "constructor")] == [PARIS, BERLIN, PARIS, 404]
     assert caller.post("/v1/embeddings", model=EMBEDDER, input="Hello").json()["data"][0]["embedding"]
     assert caller.post("/v1/completions", model="chat", prompt="Hi", user="é" * 2**20).status_code == 200
     assert caller.send("POST", "/v1/completions", data="{").status_code == 400
@@ -33,11 +33,14 @@ def test_it_routes_by_model_behind_one_key(team):
         assert (preflight.status_code, preflight.headers.get("Access-Control-Allow-Origin")) == (204, allowed)
     assert caller.key not in team.host.docker("inspect", "team-gateway") + team.host.output("ps", "-eww", "-o", "args")
 
-    team.user.run("stop", "team-other")
-    assert (caller.answer("other"), caller.answer(MODEL)) == (404, PARIS)
+    opened = team.user.run("apply", team.write(services, gateway={**GATEWAY, "origins": "*"}), code=1)
+    assert opened["error"]["code"] == "confirmation_required"
+
+    team.user.run("stop", "team-chat")
+    assert (caller.answer("chat"), caller.answer(MODEL)) == (404, BERLIN)
     team.host.docker("restart", "team-gateway")
     wait_until(lambda: team.host.run(["curl", "-sf", "127.0.0.1:8080/health"]).code == 0, "the gateway")
-    assert caller.answer() == PARIS
+    assert caller.answer("other") == BERLIN
     team.user.run("down", team.write(services))
     assert leftovers(team.host) == []
 
@@ -135,3 +138,15 @@ def test_one_file_names_several_hosts(make_cluster):
     path = Team(User(cluster[0])).write({"embed": EMBED}, **top)
     assert "stop team-chat --host node1" in ended(cli.start_script("serve", "apply", path, "--yes"))["warnings"][0]
     assert containers(cluster[1]) == ["team-chat"]
+
+
+def test_a_waiting_apply_keeps_a_key_that_was_rotated_meanwhile_and_routes_what_it_changes(team):
+    team.apply({"chat": CHAT})
+    path = team.write({"chat": behaving(held_at("loading"))}, gateway=GATEWAY)
+    waiting = team.user.start("apply", path, "--yes")
+    await_hold(team.host, "team-chat.next")
+    rotated = team.user.run("apply", path, "--yes", "--rotate-key", "--timeout", "0", code=75)
+    caller = Caller(team.host, rotated)
+    assert caller.answer() == PARIS
+    release(team.host, "team-chat.next")
+    assert (ended(waiting)["gateway"]["api_key"], caller.answer()) == (caller.key, PARIS)

@@ -9,10 +9,11 @@ from typing import Any
 
 from yaml import MappingNode, Node, ScalarNode
 
+from instinct_serve.arguments import find
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.formats.stack_values import PLANNING, address_or_switch, number, separated, switch, word
-from instinct_serve.formats.yaml_nodes import Mistake, is_empty, pairs_of, root_of, settings_of, shown
+from instinct_serve.formats.yaml_nodes import Mistake, is_empty, pairs_of, root_of, settings_of
 from instinct_serve.hosts.target import Target, targets_of
 from instinct_serve.planning.lora_modules import adapters_in
 from instinct_serve.planning.request import Request, check_address, checked
@@ -56,7 +57,7 @@ def _stack(root: Node | None, folder: Path, flags: Settings) -> Stack:
         raise Mistake(root, "this is not a stack file", "It needs `format: 1`, a `name` and `services`.")
     if (given := pairs_of(root, "the file").get("format")) and word(given[1], "format") != str(STACK_FORMAT):
         raise Mistake(given[1], f"this release reads only format {STACK_FORMAT}", "Correct it, or upgrade the tool.")
-    top = settings_of(root, "a stack file", TOP_KEYS, _SYNONYMS)
+    top = settings_of(root, "a stack file", TOP_KEYS, _SYNONYMS, may_be_empty=[GATEWAY])
     for key, example in (("name", "name: support"), ("services", "services: {chat: {model: Qwen/Qwen3-32B}}")):
         if key not in top:
             raise Mistake(None, f"it has no {key}", f"Add a line such as `{example}`.")
@@ -111,7 +112,7 @@ def _fails_alone(setting: str, value: object, refusal: Refusal) -> bool:
 
 def _gateway(node: Node, shared: Settings, services: tuple[Service, ...], folder: Path) -> Gateway | None:
     if isinstance(node, ScalarNode):
-        if not (node.value.strip().isdecimal() or switch(node, GATEWAY)):
+        if not (is_empty(node) or node.value.strip().isdecimal() or switch(node, GATEWAY)):
             return None
         nodes: dict[str, Node] = {"port": node} if node.value.strip().isdecimal() else {}
     else:
@@ -147,20 +148,27 @@ def _targets(settings: Settings) -> tuple[Target, ...]:
 
 def _name(text: str, node: Node, kind: str) -> str:
     if not _NAME.fullmatch(text) or text.endswith(SPARE):
-        fix = f"Use up to 46 letters, digits, dots, dashes or underscores, not ending in {SPARE}."
-        raise Mistake(node, f"{shown(text)} is no name for a {kind}", fix)
+        fix = f"Use up to 46 letters from A to Z, digits, dots, dashes or underscores, not ending in {SPARE}."
+        raise Mistake(node, f"that is no name for a {kind}", fix)
     return text
 
 
 def _refuse_clashes(stack: Stack, keys: list[Node]) -> None:
     """A request's `model` must lead to one service, and a container's name or a port to one holder."""
     held: dict[tuple[object, ...], str] = {("name", stack.gateway_name): "the gateway"}
+    models = {one.request.model: one.request.model for one in stack.services}
+    models |= {one.name: one.request.model for one in stack.services}
     if stack.gateway:
         held["port", stack.gateway.port, stack.gateway.target.host] = "the gateway"
     for service, key in zip(stack.services, keys, strict=True):
         request = service.request
         names = [service.name, *(adapters_in(request.arguments) if stack.gateway else ())]
         wanted: list[tuple[object, ...]] = [("name", service.container), *(("model name", name) for name in names)]
+        served = find(request.arguments, "--served-model-name")
+        for name in served.values if stack.gateway and served else ():
+            # Services of one model may share a name for it.
+            if models.setdefault(name, request.model) != request.model:
+                raise Mistake(key, f"{service.name} and another model both answer to {name}", "Change one.")
         wanted += [("port", request.port, service.targets[0].host)] * bool(request.port)
         for one in wanted:
             if one in held:

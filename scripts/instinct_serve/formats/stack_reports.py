@@ -61,5 +61,9 @@ def _gateway_warnings(plan: StackPlan) -> Iterator[str]:
             yield "The gateway starts anew: it finishes its requests, for up to a minute, and takes none meanwhile."
         if one.action == "stop":
             yield f"The gateway on {one.target.label}, port {one.port}, is stopped."
+        if one.new_origins is not None:
+            yield f"Web pages that may call the gateway from now on: {', '.join(one.new_origins) or 'none'}."
+        if one.action in ("start", "update") and plan.stack.gateway and plan.stack.gateway.expose:
+            yield f"The gateway listens on {plan.stack.gateway.expose}, with a key and no TLS."
         if one.new_key:
             yield "The gateway gets a new key, and its clients need it at once."

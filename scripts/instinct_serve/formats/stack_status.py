@@ -32,6 +32,7 @@ class Outcome:
     step: Step = field(repr=False)
     status: Status | None = None
     refusal: Refusal | None = None
+    has_begun: bool = False
     old_serves: bool = False  # after a failure beside it
     is_draining: bool = False
     is_stopped: bool = False
@@ -61,8 +62,8 @@ class Outcome:
     @property
     def rolled_back(self) -> bool:
         """A change has failed, and the server from before it answers."""
-        never_began = self.status is None and self.step.action == "update" and self.step.plan is not None
-        return bool(self.error) and (self.old_serves or never_began or bool(self.status and self.status.rolled_back))
+        is_untouched = self.old_serves or (self.step.plan is not None and not self.has_begun)
+        return bool(self.error) and (is_untouched or bool(self.status and self.status.rolled_back))
 
     def to_dict(self) -> dict[str, Any]:
         step = self.step
@@ -141,5 +142,5 @@ class StackStatus:
 
 
 def _took_nothing(outcome: Outcome) -> bool:
-    plan = outcome.status.launch.plan if outcome.status else None
-    return outcome.step.action == "start" and not (plan and plan.placement.replaces)
+    plan = outcome.status.launch.plan if outcome.status else outcome.step.plan
+    return outcome.step.action == "start" and plan is not None and not plan.placement.replaces

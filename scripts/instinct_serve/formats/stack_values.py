@@ -14,12 +14,13 @@ from instinct_serve.quantities import context_length, gibibytes, gpu_numbers
 
 Reader = Callable[[Node, str], Any]
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"[^"]*")|(?<!\S)#.*""")
 _FROM_THE_SHELL = re.compile(r"\$(?:\{(\w+)(?::?[-?][^}]*)?\}|(\w+))")
 
 
 def word(node: Node, key: str) -> str:
     if not (text := text_of(node, key).strip()) or not text.isprintable():
-        raise Mistake(node, f"{key} is empty or holds an invisible character", "Type it again.")
+        raise Mistake(node, f"{key} is empty or holds a character that cannot be printed", "Type it again.")
     return text
 
 
@@ -115,7 +116,11 @@ def _arguments(node: Node, key: str) -> tuple[str, ...]:
 
 def _split(node: Node, key: str) -> tuple[str, ...]:
     # YAML folds a pasted command's line breaks into spaces, and leaves its backslashes.
-    line = re.sub(r"\\\n|(?<=\s)\\(?=\s|$)", " ", text_of(node, key))
+    text = text_of(node, key)
+    line = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", text)
+    if line != text and isinstance(node, ScalarNode) and node.style != "|":
+        raise Mistake(node, f"it is unclear where the comment in {key} ends", f"Remove it, or write `{key}: |`.")
+    line = re.sub(r"\\\n|(?<=\s)\\(?=\s|$)", " ", line)
     if re.search(r"(?<![\w'\"])\s*\{\s*\"", re.sub(r"'[^']*'", "''", line)):
         raise Mistake(node, f"JSON in {key} would lose its quotes", "Put the JSON in single quotes, as in a shell.")
     try:
@@ -129,6 +134,7 @@ def _flags(node: Node, key: str) -> tuple[str, ...]:
     for name, (_, value) in pairs_of(node, key).items():
         flag = name if name.startswith("-") else f"--{name}"
         given = None if is_empty(value) else plain(value, key)
+        given = _SWITCH[given] if given in ("yes", "no") else given
         if given is None or isinstance(given, bool):
             found.append(f"--no-{flag.lstrip('-')}" if given is False else flag)
         else:

@@ -28,7 +28,7 @@ def root_of(content: bytes) -> Node | None:
         root: Node | None = yaml.compose(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (BadRecipe, TypeError, LookupError, AttributeError) as problem:
         why = str(problem) if isinstance(problem, BadRecipe) else "it is not plain YAML"
-        fix = "Save one YAML document as UTF-8, indent with spaces, and quote a value that holds `: ` or ` #`."
+        fix = "Save one YAML document as UTF-8, indent with plain spaces and no tab, and quote a value that holds `: `."
         raise Mistake(None, why, fix if "plain" in why else "Make it smaller.") from None
     return root
 
@@ -66,7 +66,9 @@ def pairs_of(node: Node, what: str) -> dict[str, tuple[Node, Node]]:
     return merged | own
 
 
-def settings_of(node: Node, what: str, known: Collection[str], synonyms: dict[str, str]) -> dict[str, Node]:
+def settings_of(
+    node: Node, what: str, known: Collection[str], synonyms: dict[str, str], may_be_empty: Collection[str] = ()
+) -> dict[str, Node]:
     """The values under `known` names. A key may be written as its flag; an empty value is as if left out."""
     found: dict[str, tuple[Node, Node]] = {}
     for written, (key, value) in pairs_of(node, what).items():
@@ -79,7 +81,7 @@ def settings_of(node: Node, what: str, known: Collection[str], synonyms: dict[st
         if name in found:
             raise twice(key, name, found[name][0])
         found[name] = key, value
-    return {name: value for name, (_, value) in found.items() if not is_empty(value)}
+    return {name: value for name, (_, value) in found.items() if name in may_be_empty or not is_empty(value)}
 
 
 def plain(node: Node, what: str) -> Any:

@@ -29,7 +29,7 @@ class Table:
     key: str | None = field(default=None, repr=False)
 
     def to_text(self) -> str:
-        services = {name: asdict(self.routes[name]) for name in sorted(self.routes)}
+        services = {name: asdict(route) for name, route in self.routes.items()}
         stored = {"format": ROUTES_FORMAT, "key": self.key, "origins": self.origins, "services": services}
         return json.dumps(stored | {"models": models_of(self.routes)})
 

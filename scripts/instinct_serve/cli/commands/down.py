@@ -25,4 +25,5 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     if "services" in result:
         names = ", ".join([*["the gateway"] * bool(result["gateway"]), *(one["name"] for one in result["services"])])
         page.line(f"Stopped {names}." if names else f"Nothing of {result['name']} was running.")
-        page.bullets("Warnings", result["warnings"], "bold yellow")
+        own = [f"{one['name']}: {warning}" for one in result["services"] for warning in one["warnings"]]
+        page.bullets("Warnings", [*result["warnings"], *own], "bold yellow")

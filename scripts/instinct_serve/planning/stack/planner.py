@@ -1,16 +1,16 @@
 """Plan a stack's services together, each on the hosts as the steps before it leave them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from instinct_serve.arguments import Argument, find, layer
 from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.target import Target
-from instinct_serve.planning.change import as_change, differences
+from instinct_serve.planning.change import Running, as_change
 from instinct_serve.planning.decide import decide
 from instinct_serve.planning.facts import Facts
 from instinct_serve.planning.placement import place
@@ -49,6 +49,9 @@ def plan_steps(stack: Stack, instances: Sequence[Instance], ask: Ask, holds: Seq
     pairs = list(zip(stack.services, settled, strict=True))
     entries = [_Entry(service, step) for service, step in pairs if needs_plan(step, service)]
     known = [step for service, step in pairs if not needs_plan(step, service)]
+    for entry in [one for one in entries if _runs_as_declared(stack, one, ask)]:
+        entries.remove(entry)
+        known.append(replace(entry.step, action="keep"))
     extra, first_refusal = surplus(settled, instances), None
     for sized in _sizings(entries, known, ask):
         try:
@@ -67,6 +70,17 @@ def with_alias(plan: Plan, name: str) -> Plan:
     names = find(plan.spec.arguments, _NAMES) or Argument(_NAMES, (plan.spec.model,), "launch")
     names = replace(names, values=tuple(dict.fromkeys([*names.values, name])))
     return plan.with_spec(arguments=layer(plan.spec.arguments, [names]))
+
+
+def _runs_as_declared(stack: Stack, entry: _Entry, ask: Ask) -> bool:
+    """Its entry is written otherwise than before. With the memory that it has now, it may ask for the same."""
+    if not ((now := entry.step.current) and now.running):
+        return False
+    try:
+        step = ask(entry.service, _Decision(stack, replace(entry, memory_gb=now.memory_gb), (), Outlook(), ()))
+    except Refusal:
+        return False
+    return step.action == "keep"
 
 
 def _sizings(entries: Sequence[_Entry], known: Sequence[Step], ask: Ask) -> Iterator[list[_Entry]]:
@@ -171,10 +185,10 @@ class _Decision:
         cleared = in_place.without(name for one in self.removed for name in one.identities)
         plan = self._on_its_place(self._draft(request, cleared.of(facts)))
         running = now.running if now and now.live else None
-        if now and running and not now.pending and _is_as_it_runs(plan, running.plan):
+        if now and running and not now.pending and _is_as_it_runs(plan, running):
             return replace(step, action="keep")
         if now and running and (beside := self._beside(plan, now, facts)):
-            found = tuple(differences(running.plan, plan.with_placement(name=now.name)))
+            found = _differences(plan, running)
             return replace(step, plan=beside.with_explanation(differences=found, downtime_s=0), beside=True)
         leaving = [now] if now and (now.live or now.pending) else []
         if not (placed := _placed(plan, in_place.of(facts))):
@@ -243,5 +257,9 @@ def _is_in_the_way(instance: Instance, plan: Plan) -> bool:
     return bool(hosts & {*instance.targets}) and bool(shares or instance.name == plan.name)
 
 
-def _is_as_it_runs(plan: Plan, running: Plan) -> bool:
-    return bool(running.spec.image) and not any(one["what"] != "name" for one in differences(running, plan))
+def _is_as_it_runs(plan: Plan, running: Running) -> bool:
+    return bool(running.plan.spec.image) and not _differences(plan, running)
+
+
+def _differences(plan: Plan, running: Running) -> tuple[Mapping[str, Any], ...]:
+    return as_change(plan.with_placement(name=running.plan.name), running, Request()).explanation.differences

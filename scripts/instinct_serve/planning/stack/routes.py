@@ -1,6 +1,5 @@
 """Where the gateway sends a request: by its `model`, to one service."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -30,10 +29,11 @@ def names_of(plan: Plan, service: str) -> tuple[str, ...]:
 
 
 def models_of(routes: Mapping[str, Route]) -> dict[str, str]:
-    """Each name's service. A model that two services serve is reached only by their own names."""
-    counts = Counter(name for route in routes.values() for name in route.names)
-    pairs = ((name, service) for service in sorted(routes) for name in routes[service].names)
-    return {name: service for name, service in pairs if name == service or (counts[name] == 1 and name not in routes)}
+    """Each name's service. A model that several serve goes to the first of them."""
+    models = {service: service for service in routes}
+    for service, route in routes.items():
+        models |= {name: service for name in route.names if name not in models}
+    return models
 
 
 def within_reach(stack: Stack, hosts: Mapping[Target, Host]) -> Stack:

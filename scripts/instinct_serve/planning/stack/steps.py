@@ -51,6 +51,7 @@ class GatewayStep:
     target: Target
     port: int
     new_key: bool = False
+    new_origins: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class StackPlan:
 
     @property
     def changes_nothing(self) -> bool:
-        gateways_stay = all(one.action == "keep" and not one.new_key for one in self.gateways)
+        gateways_stay = all(
+            one.action == "keep" and not one.new_key and one.new_origins is None for one in self.gateways
+        )
         return gateways_stay and all(step.action == "keep" for step in self.steps)
 
     def to_dict(self) -> dict[str, object]:

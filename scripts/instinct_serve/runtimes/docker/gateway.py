@@ -77,14 +77,15 @@ class DockerGateway:
     def read(self, container: Container) -> Table | None:
         """Also of a container that is stopped."""
         if container.status == "running":
-            result = self._engine("exec", container.id, "cat", ROUTES_FILE)
-            self._check(result, "The gateway's table cannot be read", "docker_unavailable")
-        else:
-            script = '"$1" cp "$2" - | tar -xO'
-            result = self.shell.run(
-                ["sh", "-c", script, "sh", self.host.engine.command, f"{container.id}:{ROUTES_FILE}"]
-            )
+            return self.table_of(container.id)
+        script, file = '"$1" cp "$2" - | tar -xOf -', f"{container.id}:{ROUTES_FILE}"
+        result = self.shell.run(["sh", "-c", script, "sh", self.host.engine.command, file])
         return table_from(result.stdout) if result.ok and result.stdout else None
+
+    def table_of(self, name: str) -> Table:
+        result = self._engine("exec", name, "cat", ROUTES_FILE)
+        self._check(result, "The gateway's table cannot be read", "docker_unavailable")
+        return table_from(result.stdout)
 
     def write(self, name: str, table: Table) -> None:
         result = self._engine("exec", "-i", name, "sh", "-c", _WRITE, "sh", ROUTES_FILE, stdin=table.to_text())

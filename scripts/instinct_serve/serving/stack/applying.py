@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from instinct_serve import background
 from instinct_serve.errors import Refusal
@@ -24,12 +24,19 @@ from instinct_serve.runtimes.docker.gateway import gateways_on, healthy_jobs, re
 from instinct_serve.serving.endpoint import Endpoint
 from instinct_serve.serving.ranks import observe
 from instinct_serve.serving.stack.routing import Router, engine_on
-from instinct_serve.serving.stack.survey import Survey
+from instinct_serve.serving.stack.survey import Found, Survey
 
 if TYPE_CHECKING:
     from instinct_serve.api import Client
 
 ClientFor = Callable[[Sequence[Target]], "Client"]
+
+
+def stop_all_of(found: Found, client_for: ClientFor, connections: Connections) -> dict[str, Any]:
+    """Ending a change brings back the server from before it, so that is stopped next."""
+    client = client_for(found.instance.targets)
+    stopped = Endpoint(found.newest, client, connections).stop()
+    return stopped if found.serving.jobs == found.newest.jobs else Endpoint(found.serving, client, connections).stop()
 
 
 class Applier:
@@ -54,13 +61,17 @@ class Applier:
         self._look_at(self._steps("keep"))
         for step in self._steps("keep"):
             self._keep(step)
+        for step in self._steps("update"):
+            is_routed = self._router and step.service in self._router.table.routes
+            if not is_routed or any(one.service == step.service for one in leftovers):
+                self._route_back(step)
         for step in leftovers:
-            self._route_back(step.service)
             self._stop(step)
-        # One that is under way comes first.
-        if all(self._take([step]) for step in sorted(self._steps("update"), key=lambda one: bool(one.plan))):
-            self._take(self._steps("start"))
-        if all(one.is_well for one in self._outcomes if one.step.action in ("start", "update")):
+        # A start that takes a dropped service's place is a change too. One that is under way comes first.
+        changes = [*self._steps("update"), *(one for one in self._steps("start") if self._replaces(one))]
+        if all(self._take([step]) for step in sorted(changes, key=lambda one: bool(one.plan))):
+            self._take([step for step in self._steps("start") if step not in changes])
+        if all(one.is_well for one in self._outcomes if one.step.action != "stop"):
             for step in stops:
                 if step not in leftovers:
                     self._stop(step)
@@ -73,6 +84,7 @@ class Applier:
         for step in steps:
             with self._noting(step):
                 launched.append((step, self._launch(step)))
+                self._note(step, has_begun=True)
         for step, endpoint in launched:
             with self._noting(step):
                 report(f"Waiting for {step.service}.")
@@ -136,23 +148,27 @@ class Applier:
         with self._noting(step):
             if self._router and step.service not in self._services:
                 self._router.withdraw(step.service)
-            if self._router and step.current.port and not self._router.drained(step.current.port, self._end):
+            port = step.current.port if step.current.live else None
+            if self._router and port and not self._router.drained(port, self._end):
                 return
             report(f"Stopping {step.current.name}.")
-            self._endpoint(step.current).stop()
+            stop_all_of(self._seen.of(step.current), self._client_for, self._connections)
             self._note(step, is_stopped=True)
 
-    def _route_back(self, service: str) -> None:
-        """A change that was cut off may have moved the traffic to a launch that the file no longer asks for."""
-        for step in self._steps("update"):
-            if self._router and step.service == service and step.current:
-                with self._noting(step):
-                    status = self._endpoint(step.current, serving=True).status()
-                    if status.state == "ready":
-                        self._router.route(self._services[service], status)
+    def _route_back(self, step: Step) -> None:
+        """A new gateway has no route yet, and a change that was cut off may have moved the traffic away."""
+        if self._router and step.current:
+            with contextlib.suppress(Refusal):
+                status = self._endpoint(step.current, serving=True).status()
+                if status.state == "ready":
+                    self._router.route(self._services[step.service], status)
+
+    def _replaces(self, step: Step) -> tuple[str, ...]:
+        plan = step.plan or (self._seen.of(step.subject).newest.plan if step.subject else None)
+        return plan.placement.replaces if plan else ()
 
     def _replaced_services(self, step: Step) -> Iterator[str]:
-        replaced = step.plan.placement.replaces if step.plan else ()
+        replaced = self._replaces(step) if step.action != "keep" else ()
         for other in self._steps("stop"):
             if other.current and other.current.name in replaced and other.service not in self._services:
                 self._note(other, is_stopped=True)

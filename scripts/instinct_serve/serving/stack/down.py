@@ -6,8 +6,7 @@ from instinct_serve.hosts.connect import Connections
 from instinct_serve.planning.stack.declared import Stack
 from instinct_serve.progress import report
 from instinct_serve.runtimes.docker.gateway import gateways_on, port_of
-from instinct_serve.serving.endpoint import Endpoint
-from instinct_serve.serving.stack.applying import ClientFor
+from instinct_serve.serving.stack.applying import ClientFor, stop_all_of
 from instinct_serve.serving.stack.planning import left_elsewhere
 from instinct_serve.serving.stack.routing import engine_on
 from instinct_serve.serving.stack.survey import survey
@@ -20,9 +19,12 @@ def take_down(stack: Stack, client_for: ClientFor, connections: Connections) -> 
     for target, container in gateways.values():
         engine_on(target, seen, connections).remove(container)
         gateway = {"action": "stop", "host": target.host, "port": port_of(container)}
-    for found in {one.instance.identities: one for one in seen.found}.values():
+    # A launch that is under way may bring back another service as it ends.
+    for found in sorted(
+        {one.instance.identities: one for one in seen.found}.values(), key=lambda one: not one.instance.pending
+    ):
         report(f"Stopping {found.instance.name}.")
-        stopped = Endpoint(found.newest, client_for(found.instance.targets), connections).stop()
+        stopped = stop_all_of(found, client_for, connections)
         services.append({"service": found.instance.service, "action": "stop", **stopped})
     warnings = [*left_elsewhere(seen)]
     return {"name": stack.name, "state": "stopped", "services": services, "gateway": gateway, "warnings": warnings}

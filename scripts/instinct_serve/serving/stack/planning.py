@@ -18,8 +18,10 @@ from instinct_serve.planning.stack.planner import plan_steps
 from instinct_serve.planning.stack.routes import address_of, within_reach
 from instinct_serve.planning.stack.steps import GatewayStep, Instance, StackPlan, Step, is_of
 from instinct_serve.runtimes.docker.gateway import CONFIG, config_digest, gateways_on, port_of, refuse_if_unfit
+from instinct_serve.runtimes.gateway import Table
 from instinct_serve.serving.beginning import running_of
 from instinct_serve.serving.secrets import secrets_for
+from instinct_serve.serving.stack.routing import engine_on
 from instinct_serve.serving.stack.survey import Found, Survey, survey
 
 Value = TypeVar("Value")
@@ -54,6 +56,11 @@ def plan_stack(stack: Stack, connections: Connections, check: Check, new_key: bo
     seen = survey(stack, connections)
     stack = replace(stack, services=tuple(_with_config(one, connections) for one in stack.services))
     stack = within_reach(stack, seen.hosts)
+    wanted = {(one.name, one.digest) for one in stack.services}
+    found = (
+        one if (one.instance.service, one.instance.declared) in wanted else one.on_the_host or one for one in seen.found
+    )
+    seen = replace(seen, found=tuple(found), table=_table(stack, seen, connections))
     gateways, ask = tuple(_gateway_steps(stack, seen, new_key)), Gatherers(connections)
     holds = [Hold(one.target.label, stack.gateway_name, port=one.port) for one in gateways if one.action != "stop"]
     steps = plan_steps(stack, [_with_running(one, stack, connections) for one in seen.found], ask, holds)
@@ -66,6 +73,12 @@ def left_elsewhere(seen: Survey) -> Iterator[str]:
     for launch in seen.elsewhere:
         stop = invocation.command("stop", launch.plan.name, *host_flags(launch.targets))
         yield f"{launch.plan.name} is on {launch.targets[0].label}, which the file does not name. To end it: {stop}"
+
+
+def _table(stack: Stack, seen: Survey, connections: Connections) -> Table | None:
+    if not (stack.gateway and (found := gateways_on(seen.hosts[stack.gateway.target], stack.name))):
+        return None
+    return engine_on(stack.gateway.target, seen, connections).read(found[0])
 
 
 def _with_config(service: Service, connections: Connections) -> Service:
@@ -108,7 +121,10 @@ def _gateway_steps(stack: Stack, seen: Survey, new_key: bool) -> Iterator[Gatewa
         else:
             action = "update" if current and current.running else "start"
             refuse_if_unfit(wanted, stack.gateway_name, host, current, _is_offline(stack.services))
-        yield GatewayStep(action, wanted.target, wanted.port, new_key)
+        origins = seen.table.origins if seen.table else ()
+        yield GatewayStep(
+            action, wanted.target, wanted.port, new_key, None if origins == wanted.origins else wanted.origins
+        )
     for target, host in seen.hosts.items():
         for other in [one for one in gateways_on(host, stack.name) if one.id not in own]:
             own.add(other.id)

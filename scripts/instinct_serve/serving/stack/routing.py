@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from instinct_serve.errors import Refusal
@@ -13,6 +14,7 @@ from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
 from instinct_serve.planning.container import host_origin
 from instinct_serve.planning.plan import API_KEY
+from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.planning.stack.declared import Gateway, Service, Stack
 from instinct_serve.planning.stack.routes import Route, address_of, names_of
 from instinct_serve.planning.stack.steps import GatewayStep
@@ -36,7 +38,7 @@ class Router:
         self._engine = engine_on(step.target, seen, connections)
         found = gateways_on(seen.hosts[step.target], stack.name)
         old = next(iter(found), None)
-        self.table = was = (old and self._engine.read(old)) or self._moved_table()
+        self.table = was = seen.table or self._moved_table()
         given = os.environ.get(API_KEY, "").strip()
         key = new_key("" if given == was.key else given) if step.new_key or not was.key else was.key
         table = replace(was, origins=self.gateway.origins, key=key)
@@ -46,7 +48,7 @@ class Router:
         if step.action == "keep":
             assert old
             self._name = old.name
-            self._write(table)
+            self._change(lambda now: replace(now, origins=table.origins, key=now.key if key == was.key else key))
         else:
             report(f"Starting the gateway on port {step.port}.")
             self._engine.start(stack.name, stack.gateway_name, self.gateway, table, old)
@@ -58,10 +60,10 @@ class Router:
         address = address_of(plan, service, hosts[self.gateway.target], hosts[service.targets[0]])
         length = launch.checks.get("max_model_len") or plan.explanation.max_model_len
         route = Route(address, names_of(plan, service.name), length, status.api_key)
-        self._write(replace(self.table, routes={**self.table.routes, service.name: route}))
+        self._change(lambda table: self._with_routes(table, {**table.routes, service.name: route}))
 
     def withdraw(self, service: str) -> None:
-        self._write(replace(self.table, routes={key: one for key, one in self.table.routes.items() if key != service}))
+        self._change(lambda table: _without(table, service))
 
     def drained(self, port: int, end: float) -> bool:
         """Wait for the requests that were sent to a port before its route went. False if `end` comes first."""
@@ -83,10 +85,20 @@ class Router:
                     return Table(key=table.key)
         return Table()
 
-    def _write(self, table: Table) -> None:
-        if table != self.table:
-            self._engine.write(self._name, table)
-            self.table = table
+    def _with_routes(self, table: Table, routes: Mapping[str, Route]) -> Table:
+        """In the file's order, and those that it has dropped last."""
+        names = [*(one.name for one in self._stack.services if one.name in routes), *routes]
+        return replace(table, routes={name: routes[name] for name in names})
+
+    def _change(self, change: Callable[[Table], Table]) -> None:
+        """On the table as it is now: while this command waited, another may have changed the key."""
+        if change(self.table).to_text() != self.table.to_text():
+            self.table = change(self._engine.table_of(self._name))
+            self._engine.write(self._name, self.table)
+
+
+def _without(table: Table, service: str) -> Table:
+    return replace(table, routes={name: route for name, route in table.routes.items() if name != service})
 
 
 def engine_on(target: Target, seen: Survey, connections: Connections) -> DockerGateway:
@@ -99,9 +111,14 @@ def withdraw_route(launch: Launch, connections: Connections) -> None:
     with contextlib.suppress(Refusal):
         (one,) = inspect_hosts(launch.targets[:1], connections)
         engine = DockerGateway(one.host, connections.to(one.target))
+        others = (held for held in own_reservations(one.host) if held.identity != launch.jobs[0].id)
+        place = launch.plan.placement
+        if any(
+            (held.live or held.parked) and (held.service, held.port) == (place.service, place.port) for held in others
+        ):
+            return
         for container in gateways_on(one.host, stack):
             table = engine.read(container) or Table()
             route = table.routes.get(service)
             if route and f"http://{route.address}" == host_origin(launch.plan):
-                routes = {name: other for name, other in table.routes.items() if name != service}
-                engine.write(container.id, replace(table, routes=routes))
+                engine.write(container.id, _without(table, service))

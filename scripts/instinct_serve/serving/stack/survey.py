@@ -12,6 +12,7 @@ from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.reservations import Reservation, own_reservations
 from instinct_serve.planning.stack.declared import Stack
 from instinct_serve.planning.stack.steps import Instance
+from instinct_serve.runtimes.gateway import Table
 from instinct_serve.serving.lookup import launch_of, working_hosts
 
 
@@ -20,6 +21,7 @@ class Found:
     instance: Instance
     newest: Launch
     serving: Launch  # during a change, the older one
+    on_the_host: "Found | None" = None  # less a change of which only the record is left
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Survey:
     hosts: Mapping[Target, Host]
     found: tuple[Found, ...]
     elsewhere: tuple[Launch, ...]  # recorded on hosts that the file no longer names
+    table: Table | None = None  # of the gateway, where the file has it
 
     def of(self, instance: Instance) -> Found:
         return next(one for one in self.found if one.instance.identities == instance.identities)
@@ -59,11 +62,13 @@ def _on_host(one: HostFacts, hosts: Sequence[HostFacts], prefix: str, recorded: 
         among = hosts if same[0].node_count > 1 else [one]
         newest = launch_of(same[-1], among)
         serving = launch_of(same[0], among) if len(same) > 1 else newest
+        found = Found(_instance(newest, serving, same, prefix), newest, serving)
         # A change that was rolled back with nobody waiting has left only its record.
         latest = next((launch for launch in recorded if launch.plan.name == name), None)
         if latest and latest.state == "starting" and latest.previous and latest.previous.jobs == newest.jobs:
-            newest = latest.with_targets(newest.targets)
-        yield Found(_instance(newest, serving, same, prefix), newest, serving)
+            latest = latest.with_targets(newest.targets)
+            found = Found(_instance(latest, serving, same, prefix), latest, serving, found)
+        yield found
 
 
 def _instance(newest: Launch, serving: Launch, held: Sequence[Reservation], prefix: str) -> Instance:
