@@ -78,8 +78,12 @@ class Client:
             self._connect(self.targets)
             from instinct_serve.serving.changes import plan_replace
 
-            return self._checked(*plan_replace(request.reached_by(self.access), self.targets, self._connections))
-        return self._checked(*self._decide(request))
+            plan, facts = plan_replace(request.reached_by(self.access), self.targets, self._connections)
+        else:
+            plan, facts = self._decide(request)
+        from instinct_serve.speed_notes import with_speed_notes
+
+        return self._checked(with_speed_notes(plan, facts), facts)
 
     def plan_update(
         self, name: str, change: Plan | Request, unset: Sequence[str] = (), rotate_key: bool = False
