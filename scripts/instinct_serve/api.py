@@ -320,6 +320,7 @@ class Client:
         from instinct_serve.formats.stack import read_stack
 
         flags |= {"host": self._named, "ssh_config": self._ssh[0], "ssh_backend": self._ssh[1]}
+        flags |= {"runtime": self.access.runtime, "sudo": self.access.sudo}
         return read_stack(Path(os.path.expanduser(file)), {key: value for key, value in flags.items() if value})
 
     def _on(self, targets: Sequence[Target]) -> Client:

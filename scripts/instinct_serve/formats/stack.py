@@ -14,6 +14,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.formats.stack_values import PLANNING, address_or_switch, number, separated, switch, word
 from instinct_serve.formats.yaml_nodes import Mistake, is_empty, pairs_of, root_of, settings_of
+from instinct_serve.hosts.facts import ENGINES, Access
 from instinct_serve.hosts.target import Target, targets_of
 from instinct_serve.planning.lora_modules import adapters_in
 from instinct_serve.planning.request import Request, check_address, checked
@@ -129,7 +130,14 @@ def _gateway(node: Node, shared: Settings, services: tuple[Service, ...], folder
     with _at(node):
         target = _targets({**shared, **own})[0] if "host" in {*shared, *own} else services[0].targets[0]
         address = "0.0.0.0" if expose is True else check_address(expose) if expose else None
-    return Gateway(target, own.get("image", usual["image"]), own.get("port", usual["port"]), address, origins)
+    beside = (one.request.access for one in services if target in one.targets)
+    engines = [
+        one
+        for one in (*beside, Access(shared.get("runtime"), shared.get("sudo", False)))
+        if one.runtime in (None, *ENGINES)
+    ]
+    image, port = own.get("image", usual["image"]), own.get("port", usual["port"])
+    return Gateway(target, image, port, address, origins, next(iter(engines), Access()))
 
 
 def _values(nodes: Mapping[str, Node], readers: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from instinct_serve.hosts.facts import Access
 from instinct_serve.hosts.target import Target
 from instinct_serve.planning.request import Request
 
 GATEWAY = "gateway"
 SPARE = ".next"  # ends the name of a changed service while it is proved beside the old one
 # These say how to run the command, and nothing about the server. Request.digest covers the others in one spelling.
-_NOT_OF_THE_SERVER = ("offline", "force", "replace")
+_NOT_OF_THE_SERVER = ("offline", "force", "replace", "sudo")
 _IN_THE_REQUESTS_DIGEST = ("model", "env", "vllm_args", "max_model_len", "lora", "mount", "enable", "disable")
 
 
@@ -40,6 +41,7 @@ class Gateway:
     port: int = 8080
     expose: str | None = None
     origins: tuple[str, ...] = ()  # of web pages that may call it
+    access: Access = field(default_factory=Access)  # to its engine
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class Stack:
     @property
     def gateway_name(self) -> str:
         return f"{self.name}-{GATEWAY}"
+
+    def access_to(self, target: Target) -> Access:
+        """The runtime by which to look at a host. The look shows the launches of the others too."""
+        if self.gateway and self.gateway.target == target:
+            return self.gateway.access
+        return next((one for one in self.services if target in one.targets), self.services[0]).request.access
 
     def label(self, service: str) -> str:
         return f"{self.name}/{service}"

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from instinct_serve.arguments import Argument, find, layer
 from instinct_serve.changes import Change
 from instinct_serve.errors import Refusal
+from instinct_serve.hosts.facts import ENGINES
 from instinct_serve.hosts.target import Target
 from instinct_serve.planning.change import Running, as_change
 from instinct_serve.planning.decide import decide
@@ -166,7 +167,7 @@ def _gpus_needed(entries: Sequence[_Entry], target: Target, vram_gb: float) -> i
 def _as_run(request: Request, step: Step) -> Request:
     """A newer release of the image is no reason to change a service, nor a side effect of a change."""
     was = step.current.running.plan.spec if step.current and step.current.running else None
-    is_same_model = was and was.image and was.model.lower() == request.model.lower()
+    is_same_model = was and was.image and request.runtime != "process" and was.model.lower() == request.model.lower()
     return replace(request, image=was.image) if was and is_same_model and not request.image else request
 
 
@@ -237,7 +238,7 @@ class _Decision:
     def _beside(self, plan: Plan, now: Instance, facts: Facts) -> Plan | None:
         """Only behind a gateway, and only if nobody was told to call the service's own port."""
         asked = self.entry.service.request
-        if not self.stack.gateway or asked.port or now.pending:
+        if not self.stack.gateway or asked.port or now.pending or plan.runtime not in ENGINES:
             return None
         return _placed(plan.with_placement(name=spare_name(self.entry.service, now)), self.outlook.of(facts))
 

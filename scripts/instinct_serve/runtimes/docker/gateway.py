@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from instinct_serve.errors import Refusal
 from instinct_serve.files import source
-from instinct_serve.hosts.facts import Container, Host
+from instinct_serve.hosts.facts import ENGINES, Container, Engine, Host
 from instinct_serve.hosts.images import has_image, names_registry
 from instinct_serve.planning.plan import LOOPBACK, Node
 from instinct_serve.planning.reservations import JOB, LABEL_FORMAT, OWNER, PREFIX, occupancy
 from instinct_serve.planning.stack.declared import Gateway
+from instinct_serve.runtimes.docker.job import through_sudo
 from instinct_serve.runtimes.gateway import ROUTES_FILE, START, USER, Table, environment, table_from
 from instinct_serve.shell import Result, Shell
 
@@ -37,7 +38,7 @@ def config_digest(gateway: Gateway) -> str:
 
 def refuse_if_unfit(gateway: Gateway, name: str, host: Host, current: Container | None, offline: bool) -> None:
     taken = occupancy(host)
-    if host.engine.state != "running" or (host.engine.rootless and host.engine.kind == "docker"):
+    if host.engine.kind not in ENGINES or (host.engine.rootless and host.engine.kind == "docker"):
         message = f"The gateway needs Podman, or a Docker engine that runs as root, and {host.label} has neither."
         raise Refusal("docker_unavailable", message, fix="Give the gateway another `host`, or leave it out.")
     if gateway.port in taken.ports and not (current and current.running and port_of(current) == gateway.port):
@@ -68,7 +69,7 @@ class DockerGateway:
         words += ["--restart=unless-stopped", "--log-opt=max-size=10m", "--entrypoint=sh"]
         words += [f"--label={key}={value}" for key, value in {**labels, CONFIG: config_digest(gateway)}.items()]
         words += [*(f"--env={key}={value}" for key, value in env.items()), image, "-c", START]
-        script = ["sh", "-c", source("runtimes/docker/gateway.sh"), "sh", engine.command, name]
+        script = [*_script(engine, source("runtimes/docker/gateway.sh")), name]
         result = self.shell.run(
             [*script, old.id[:12] if old else "", ROUTES_FILE, *words], stdin=table.to_text(), timeout=300
         )
@@ -79,7 +80,7 @@ class DockerGateway:
         if container.status == "running":
             return self.table_of(container.id)
         script, file = '"$1" cp "$2" - | tar -xOf -', f"{container.id}:{ROUTES_FILE}"
-        result = self.shell.run(["sh", "-c", script, "sh", self.host.engine.command, file])
+        result = self.shell.run([*_script(self.host.engine, script), file])
         return table_from(result.stdout) if result.ok and result.stdout else None
 
     def table_of(self, name: str) -> Table:
@@ -102,7 +103,7 @@ class DockerGateway:
         self._check(self._engine("rm", "-f", container.id), "The gateway was not removed", "docker_unavailable")
 
     def _engine(self, *words: str, stdin: str = "", timeout: float = 60) -> Result:
-        return self.shell.run([self.host.engine.command, *words], stdin=stdin, timeout=timeout)
+        return self.shell.run([*_script(self.host.engine), *words], stdin=stdin, timeout=timeout)
 
     def _check(self, result: Result, what: str, code: str) -> None:
         if not result.ok:
@@ -112,12 +113,19 @@ class DockerGateway:
 
 def rename(node: Node, shell: Shell, container: str, name: str) -> None:
     """Give a service that was proved beside the old one the name that is free now."""
-    if not (result := shell.run([node.engine.command, "rename", container, name])).ok:
+    if not (result := shell.run([*_script(node.engine), "rename", container, name])).ok:
         message = f"It serves, but did not get the name {name}: {result.stderr.strip()[-200:]}."
         raise Refusal("name_in_use", message, fix="Apply the file again.")
 
 
 def healthy_jobs(host: Host, shell: Shell) -> set[str]:
     """Those whose container passes its own health check, in one call however many there are."""
-    listed = shell.run([host.engine.command, "ps", "--quiet", "--no-trunc", "--filter=health=healthy"]).stdout.split()
+    if host.engine.kind not in ENGINES:
+        return set()
+    listed = shell.run([*_script(host.engine), "ps", "--quiet", "--no-trunc", "--filter=health=healthy"]).stdout.split()
     return {one.labels.get(JOB, "") for one in host.containers if one.id in listed and one.status == "running"}
+
+
+def _script(engine: Engine, text: str = '"$@"') -> list[str]:
+    """Its $1 is the engine."""
+    return ["sh", "-c", f"{through_sudo(Node((), engine=engine))}\n{text}", "sh", engine.command]

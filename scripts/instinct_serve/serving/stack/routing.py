@@ -10,6 +10,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.formats.status import Status
 from instinct_serve.gather import inspect_hosts
 from instinct_serve.hosts.connect import Connections
+from instinct_serve.hosts.facts import ENGINES
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
 from instinct_serve.planning.container import host_origin
@@ -108,8 +109,9 @@ def engine_on(target: Target, seen: Survey, connections: Connections) -> DockerG
 def withdraw_route(launch: Launch, connections: Connections) -> None:
     """Of a service that is stopped by hand. Whoever takes its port next must not get the stack's prompts."""
     stack, _, service = launch.plan.placement.service.partition("/")
+    access = launch.plan.access if launch.plan.runtime in ENGINES else None
     with contextlib.suppress(Refusal):
-        (one,) = inspect_hosts(launch.targets[:1], connections)
+        (one,) = inspect_hosts(launch.targets[:1], connections, access=access)
         engine = DockerGateway(one.host, connections.to(one.target))
         others = (held for held in own_reservations(one.host) if held.identity != launch.jobs[0].id)
         place = launch.plan.placement

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from instinct_serve import background
 from instinct_serve.formats import records
+from instinct_serve.gather import inspect_hosts
 from instinct_serve.hosts.connect import Connections
-from instinct_serve.hosts.facts import Host
+from instinct_serve.hosts.facts import Access, Host
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
 from instinct_serve.planning.facts import HostFacts
@@ -36,7 +38,8 @@ class Survey:
 
 
 def survey(stack: Stack, connections: Connections) -> Survey:
-    hosts, prefix = working_hosts(stack.targets, connections), stack.label("")
+    hosts = background.each(lambda target: _host(target, stack.access_to(target), connections), stack.targets)
+    prefix = stack.label("")
     recorded = [one for one in records.named() if one.plan.placement.service.startswith(prefix)]
     found = [found for one in hosts for found in _on_host(one, hosts, prefix, recorded)]
     here = {target.host: target for target in stack.targets}
@@ -53,6 +56,15 @@ def survey(stack: Stack, connections: Connections) -> Survey:
         else:
             elsewhere.append(launch)
     return Survey({one.target: one.host for one in hosts}, tuple(found), tuple(elsewhere))
+
+
+def _host(target: Target, access: Access, connections: Connections) -> HostFacts:
+    if access == Access():
+        return working_hosts([target], connections)[0]
+    (one,) = inspect_hosts([target], connections, access=access)
+    if one.host.engine.state != "running":
+        raise one.host.engine.findings[-1].refusal()
+    return one
 
 
 def _on_host(one: HostFacts, hosts: Sequence[HostFacts], prefix: str, recorded: Sequence[Launch]) -> Iterator[Found]:
