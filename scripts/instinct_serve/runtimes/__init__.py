@@ -1,20 +1,20 @@
 """The only code that knows what runs vLLM: an engine's container, or a plain process."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from instinct_serve.errors import Refusal
 from instinct_serve.files import source
 from instinct_serve.hosts.facts import ENGINES, Access, Host
 from instinct_serve.hosts.probe import probe, read_host
 from instinct_serve.hosts.readout import Part
-from instinct_serve.planning.container import container_of
-from instinct_serve.planning.plan import Plan
-from instinct_serve.runtimes.docker import command as docker
 from instinct_serve.runtimes.docker.inventory import parse_containers, with_engine
 from instinct_serve.runtimes.notices import held_by, with_notices
-from instinct_serve.runtimes.process import command as process
 from instinct_serve.runtimes.process.inventory import as_process_host
 from instinct_serve.shell import Shell
+
+if TYPE_CHECKING:
+    from instinct_serve.planning.plan import Plan
 
 _SCRIPTS = ("runtimes/notices.sh", "runtimes/docker/inventory.sh", "runtimes/process/inventory.sh")
 
@@ -30,20 +30,25 @@ def inspect_host(
     settings = {
         "ENGINES": str(access.runtime) if access.runtime in ENGINES else "podman docker",  # the last that is there
         "SUDO": "sudo -n " * access.sudo,
-        "MORE_PARTS": "processes" + " vllm session" * is_process,
+        "MORE_PARTS": "vllm session" * is_process,
         "VLLM": access.vllm or "",
         "INSTALLED": source("inside/installed.py") if is_process else "",
     }
     parts = probe(shell, label, _SCRIPTS, hf_cache, model, settings)
     host = with_engine(read_host(parts, label, bool(hf_cache)), parts, access)
     host = held_by("sudo " * access.sudo + host.engine.kind, host)
-    own = held_by("process", replace(host, containers=parse_containers(parts.get("processes", Part()), ())))
-    host = with_notices(replace(host, containers=(*host.containers, *own.containers)), parts.get("notices", Part()))
+    launches = parts.get("launches", Part())
+    own = held_by("process", replace(host, containers=parse_containers(launches, ())))
+    host = with_notices(replace(host, containers=(*host.containers, *own.containers)), launches)
     return as_process_host(host, parts, access.vllm) if is_process else host
 
 
-def command_of(plan: Plan, rank: int) -> str:
-    """One rank's command line, ready to paste."""
+def command_of(plan: "Plan", rank: int) -> str:
+    """One rank's command line, ready to paste. The imports are late, since `detect` needs none of them."""
+    from instinct_serve.planning.container import container_of
+    from instinct_serve.runtimes.docker import command as docker
+    from instinct_serve.runtimes.process import command as process
+
     spec, node = container_of(plan, rank), plan.nodes[rank]
     if plan.runtime == "process":
         return process.line_to_paste(spec, node, plan.spec.vllm or "vllm")

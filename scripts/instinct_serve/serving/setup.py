@@ -8,11 +8,15 @@ from instinct_serve.launch import Launch
 from instinct_serve.models.settings import MEDIUM_GPU_GB, default_utilization, settings_from
 from instinct_serve.planning.plan import Plan
 
+_NO_IMAGE = "A plain process has no image: install that vLLM, and name it with --vllm."
+
 
 def for_launch(launch: Launch, found: Diagnosis) -> Diagnosis:
     """Labels do not hold the settings, so for a launch without a record those are the log's."""
     setup = setup_of(launch.plan, found.setup)
-    return found.knowing(setup if launch.id else replace(setup, arguments=found.setup.arguments, env=None))
+    found = found.knowing(setup if launch.id else replace(setup, arguments=found.setup.arguments, env=None))
+    lacks_note = launch.plan.runtime == "process" and "--image" in found.fix and _NO_IMAGE not in found.fix
+    return replace(found, fix=f"{found.fix} {_NO_IMAGE}") if lacks_note else found
 
 
 def setup_of(plan: Plan, logged: Setup) -> Setup:

@@ -47,7 +47,7 @@ class Subject:
         spec, offline = plan.spec, self._offline or plan.placement.offline
         revision = ["--revision", spec.revision] if spec.revision else []
         where = Request(spec.model, hf_cache=spec.hf_cache, vllm_args=revision, offline=offline)
-        return Gatherer(where, self.endpoint.targets, self._connections)
+        return Gatherer(where.reached_by(plan.access), self.endpoint.targets, self._connections)
 
     def planned(self, plan: Plan, present: Plan | None) -> Plan:
         """`plan` as a change from `present`. It is refused if that is not what runs."""

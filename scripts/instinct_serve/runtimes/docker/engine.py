@@ -77,8 +77,8 @@ class Docker:
         result = self._script("teardown.sh", job, *words, timeout=300 + _TURN_SECONDS * may_wait)
         if not result.ok:
             where, why = self.node.target and self.node.target.label, result.stderr.strip()[-300:]
-            message = f"{name} was not removed from {where}: {why or 'Docker does not answer'}."
-            raise Refusal("docker_unavailable", message, fix=f"Once Docker answers there, run `stop {name}`.")
+            message = f"{name} was not removed from {where}: {why or 'the engine does not answer'}."
+            raise Refusal("docker_unavailable", message, fix=f"Once that is mended there, run `stop {name}`.")
 
     def exec(self, container: str, argv: Sequence[str], stdin: str = "", timeout: float = 60) -> Result:
         engine, prelude = self._engine()
@@ -119,7 +119,7 @@ class Docker:
     def fetched(self) -> list[Fetched]:
         result = self._shell(source("runtimes/docker/fetched.sh"), self.node.state_folder, timeout=600)
         if not result.ok:
-            raise Refusal("docker_unavailable", "Docker did not say what is in use.", fix="Run `validate`.")
+            raise Refusal("docker_unavailable", "The engine did not say what is in use.", fix="Run `validate`.")
         rows = (line.split("\t") for line in result.stdout.splitlines())
         return [Fetched(kind, name, int(size) if size else None, int(at), user) for kind, at, size, user, name in rows]
 

@@ -6,7 +6,7 @@ runtime_parts() {
   for candidate in $ENGINES; do
     command -v $candidate >/dev/null && ENGINE=$SUDO$candidate parts="engine containers images"
   done
-  parts="$parts notices $MORE_PARTS"
+  parts="$parts launches $MORE_PARTS"
 }
 
 read_engine() {
@@ -58,5 +58,3 @@ list_containers() {
   fields=$fields',{{json .Mounts}},{{json .Created}}'
   "$@" container inspect --format "container [$fields]" $ids
 }
-
-read_notices() { live_notices | sed 's/^/notice /'; }

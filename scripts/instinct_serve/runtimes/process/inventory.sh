@@ -1,6 +1,7 @@
 # The share of hosts/probe.sh that is about plain processes. It follows docker/inventory.sh.
 
-read_processes() {
+read_launches() {
+  live_notices | sed 's/^/notice /'
   absolute "${XDG_CACHE_HOME:-$HOME/.cache}/instinct-serve/process/engine"
   [ ! -x "$path" ] || list_containers "$path"
 }

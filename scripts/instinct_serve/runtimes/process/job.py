@@ -107,7 +107,8 @@ def _description(
             "not_inherited": _NOT_INHERITED,
             "search_first": {name: folder for name, folder in search.items() if folder},
             "has_unit": vllm.kept_by == "units",
-            "config": {"Image": spec.image, "Cmd": spec.command, "Env": variables, "Labels": spec.labels, "User": ""},
+            "config": {"Image": spec.image, "Cmd": spec.command, "Env": variables, "Labels": spec.labels}
+            | {"Entrypoint": [vllm.path], "User": ""},
             "mounts": [{"Source": mount.source, "Destination": mount.target} for mount in spec.mounts],
         }
     )
