@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from cli.in_process import serve
 from instinct_serve.formats.saved_plans import read_plan
 from instinct_serve.hardware import GIB
 from models.model_configs import model_files
@@ -129,3 +130,7 @@ def test_the_pooling_layers_are_downloaded_and_a_cache_without_them_is_not_whole
     scripted.cache_checkpoint(tmp_path / "hub", "acme/whole", files | {"1_Pooling/config.json": b"{}"})
     assert from_host("acme/part", None, str(tmp_path / "hub")) is None
     assert from_host("acme/whole", None, str(tmp_path / "hub")).has_pooling_module
+
+
+def test_size_predicts_no_speed_for_what_generates_nothing():
+    refusal(serve("size", "acme/vectors", "--task", "embed", "--gpu", "mi300x", "--concurrency", 8).json, "wrong_task")

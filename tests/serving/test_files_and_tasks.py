@@ -101,6 +101,7 @@ def test_a_pooling_server_is_proved_watched_and_changed(remote, task):
     status = remote.run("status", NAME)
     assert {"embed": "data", "rerank": "results"}[task] in json.loads(pasted(status["curl"]))
     assert verdicts(remote.run("verify", NAME)) == dict.fromkeys(("answer", "concurrent", "long_context"), "pass")
+    assert remote.run("bench", NAME, code=1)["error"]["code"] == "wrong_task"
     fault = scripted.scenario({"pooling": "reversed"})
     failed = remote.run("update", NAME, "--yes", "--no-retry", *fault, code=1)
     assert (differences(failed).keys(), failed["cause"], failed["rolled_back"]) == (

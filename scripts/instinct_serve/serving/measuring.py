@@ -58,6 +58,9 @@ class Measured:
 
 
 def check_run(server: Server, run: Run) -> None:
+    if (task := server.plan.spec.task) != "chat":
+        message = f"{server.plan.name} serves {task}, and only the speed of chat is measured."
+        raise Refusal("wrong_task", message, fix=f"`verify {server.plan.name}` checks its results.")
     length, work = served_model(server)[1], run.workload
     asked = work.output_len + (0 if run.prompts else work.input_len)
     if length and asked > length:
