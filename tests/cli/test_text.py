@@ -25,7 +25,7 @@ def test_a_plan_shows_what_a_yes_agrees_to():
     assert rows["Model"] == "Qwen/Qwen3.5-9B" and rows["Precision"].startswith("bf16 (")
     assert (rows["GPUs"], rows["Layout"], rows["Context"]) == ("1 x MI300X (GPU 0)", "TP 1", "262,144 tokens")
     assert (rows["Weights"], rows["Port"]) == (f"{plan['weight_memory_gb']} GiB", "8000 on loopback")
-    assert plan["command"] in shown.splitlines()
+    assert plan["command"] in shown.replace(" \\\n  ", " ").splitlines()
 
 
 def test_the_memory_bar_is_to_scale(monkeypatch):

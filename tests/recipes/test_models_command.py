@@ -8,6 +8,8 @@ from instinct_serve.recipes.sync import sync
 from recipes.support import MODEL, STABLE, recipe, write_checkout
 from rig.cli import run_script, script_argv
 
+FIGURES = ("parameters_b", "context_length", "tool_calling", "rough_tokens_per_s")
+
 
 @pytest.fixture(autouse=True)
 def synced(isolated, tmp_path):
@@ -29,15 +31,41 @@ def models(*args):
     return run_script("serve", "models", "--offline", *args)
 
 
+def placed(listed):
+    return [{key: value for key, value in model.items() if key not in FIGURES} for model in listed["models"]]
+
+
+def test_it_shows_size_context_tools_and_speed_and_leaves_open_what_is_not_stated(tmp_path):
+    sized = {"architecture": "dense", "parameter_count": "7.5B", "active_parameters": "7.5B", "context_length": 32768}
+    variants = {"default": {"vram_minimum_gb": 20}, "small": {"model_id": "acme/Wren-1B", "vram_minimum_gb": 3}}
+    variants = {name: variant | {"precision": "bf16"} for name, variant in variants.items()}
+    odd = {"architecture": "moe", "parameter_count": "1.2T", "active_parameters": "16 experts", "context_length": [1]}
+    recipes = {
+        MODEL: recipe(model=sized, variants=variants, features={"tool_calling": {"args": ["--tool-call-parser", "x"]}}),
+        "acme/Wren-Odd": recipe(model=odd, features={}),
+        "acme/Wren-Scout-17B-16E": recipe(model={"architecture": "moe"}, features={}),
+    }
+    sync(write_checkout(tmp_path / "sizes", recipes), STABLE)
+    small, usual, unsure, scout = (
+        [one[key] for key in FIGURES] for one in models("wren", "--gpu", "mi300x").json["models"]
+    )
+    assert (small[:3], usual[:3]) == ([1, None, True], [7.5, 32768, True])
+    assert (unsure, scout) == ([1200, None, None, None], [None] * 4)
+    assert 100 < usual[3] < 5300 / 15 < small[3]  # 5,300 GB a second, and 15 GB to read for each token
+    shown = [line.split() for line in models("wren", "--gpu", "mi300x", "--format", "text").stdout.splitlines()]
+    assert [MODEL, "7.5B", "bf16", "1", "32K", "yes", str(usual[3])] in shown
+    assert ["acme/Wren-Odd", "1.2T", "bf16", "1", "?", "?", "?"] in shown
+
+
 def test_it_lists_the_variant_that_fits():
     one = models("wren", "--gpu", "MI300X").json
-    assert one["models"] == [
+    assert placed(one) == [
         {"model_id": f"{MODEL}-FP8", "precision": "fp8", "gpus": 1, "verified": True},
         {"model_id": "acme/Wren-Next", "precision": "bf16", "gpus": 1, "verified": False, "needs_nightly": True},
     ]
     assert (one["too_large_count"], f"plan {MODEL}-FP8 --gpu mi300x" in one["next"]) == (1, True)
     eight = models("wren 7b", "--gpu", "mi325x", "--gpu-count", 8).json
-    assert eight["models"] == [{"model_id": MODEL, "precision": "bf16", "gpus": 2, "verified": False}]
+    assert placed(eight) == [{"model_id": MODEL, "precision": "bf16", "gpus": 2, "verified": False}]
 
 
 def test_the_json_stays_short_and_says_how_to_see_the_rest():

@@ -19,36 +19,58 @@ class Command(NamedTuple):
     summary: str
 
 
-COMMANDS = {
-    "up": Command("up", "check the host, plan, launch, wait and prove that the model answers"),
-    "plan": Command("plan", "show what `up` would do, and change nothing"),
-    "wait": Command("wait", "carry on waiting for a launch"),
-    "status": Command("status", "show your endpoints, or one of them"),
-    "logs": Command("logs", "show the end of an endpoint's log"),
-    "update": Command("update", "change what you name in an endpoint and keep the rest; rolls back if it fails"),
-    "rollback": Command("rollback", "return an endpoint to its settings before the last change"),
-    "restart": Command("restart", "start an endpoint again with the same settings"),
-    "stop": Command("stop", "stop one of your endpoints and free its GPUs"),
-    "apply": Command("apply", "make the hosts match a stack file, and touch only what differs"),
-    "down": Command("down", "stop a stack's services and its gateway"),
-    "connect": Command("connect", "run a coding agent against an endpoint, or print a client's settings"),
-    "import": Command("import_setup", "turn a docker line, Compose file or batch script into a stack file"),
-    "diagnose": Command("diagnose", "name the cause of a failed launch, or of a saved log"),
-    "models": Command("models", "list what can be served on this hardware"),
-    "verify": Command("verify", "prove a running endpoint's answers in depth"),
-    "bench": Command("bench", "measure a running endpoint"),
-    "size": Command("size", "rank layouts and precisions for a workload, by predicted speed"),
-    "tune": Command("tune", "search for faster settings by measured trials"),
-    "pull": Command("pull", "fetch a model's image and weights ahead, holding no GPU"),
-    "prune": Command("prune", "remove what this tool fetched for you and nothing uses"),
-    "export": Command("export", "write the plan for Docker Compose or Kubernetes"),
-    "detect": Command("detect", "list the host's Instinct GPUs"),
-    "validate": Command("validate", "check that the host can serve"),
-    "sync-recipes": Command("sync_recipes", "refresh vLLM's recipes and the newest image tag"),
-    "estimate-vram": Command("estimate_vram", "predict a model's memory without downloading it"),
-    "install-skill": Command("install_skill", "copy the skill to where an agent finds it"),
+JOBS = {
+    "Choose a model and hardware": {
+        "models": Command("models", "list what can be served on this hardware"),
+        "size": Command("size", "rank layouts and precisions for a workload, by predicted speed"),
+        "estimate-vram": Command("estimate_vram", "predict a model's memory without downloading it"),
+    },
+    "Serve a model": {
+        "plan": Command("plan", "show what `up` would do, and change nothing"),
+        "up": Command("up", "plan, launch, wait and prove that the model answers"),
+        "wait": Command("wait", "carry on waiting for a launch"),
+        "pull": Command("pull", "fetch a model's image and weights ahead, holding no GPU"),
+        "connect": Command("connect", "run a coding agent on an endpoint, or print its settings"),
+        "stop": Command("stop", "stop one of your endpoints and free its GPUs"),
+    },
+    "Watch an endpoint": {
+        "status": Command("status", "show your endpoints, or one of them"),
+        "logs": Command("logs", "show the end of an endpoint's log"),
+        "verify": Command("verify", "prove a running endpoint's answers in depth"),
+        "diagnose": Command("diagnose", "name the cause of a failed launch, or of a saved log"),
+    },
+    "Change it, or make it faster": {
+        "update": Command("update", "change only what you name; rolls back if it fails"),
+        "rollback": Command("rollback", "go back to the settings before the last change"),
+        "restart": Command("restart", "start an endpoint again with the same settings"),
+        "bench": Command("bench", "measure a running endpoint"),
+        "tune": Command("tune", "search for faster settings by measured trials"),
+    },
+    "Several models, and other tools": {
+        "apply": Command("apply", "make the hosts match a stack file"),
+        "down": Command("down", "stop a stack's services and its gateway"),
+        "import": Command("import_setup", "turn a docker line, Compose file or script into a stack file"),
+        "export": Command("export", "write the plan as a file for another tool"),
+    },
+    "Look after the host": {
+        "detect": Command("detect", "list the host's Instinct GPUs"),
+        "validate": Command("validate", "check that the host can serve"),
+        "prune": Command("prune", "remove what this tool fetched for you and nothing uses"),
+    },
+    "Set up this tool": {
+        "install-skill": Command("install_skill", "copy the skill to where an agent finds it"),
+        "completion": Command("completion", "print the script by which a shell completes commands"),
+        "sync-recipes": Command("sync_recipes", "refresh vLLM's recipes and the newest image tag"),
+    },
 }
+COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
 _OVERVIEW_EXAMPLES = ("plan --gpu mi300x", "up", "up Qwen/Qwen3-32B --host me@gpu-box", "stop vllm-qwen3-32b")
+# In the help of a command that plans, its many flags stand under these headings.
+_SECTIONS = {
+    "what to serve": "--variant --task --max-model-len --lora --enable --disable --goal --image --allow-nightly --env",
+    "which GPUs": "--gpus --tp --pp --memory --interface --gpu --gpu-count --nodes",
+    "how it runs": "--name --port --expose --restart --hf-cache --mount --no-compile-cache --vllm",
+}
 _FORMATS = ("json", "text")
 _FLAG = re.compile(r"--[A-Za-z][\w.-]{0,60}|-[A-Za-z]{1,3}")
 _LONGEST_MESSAGE = 300
@@ -67,6 +89,24 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--version", action="version", version=f"instinct-serve {__version__}")
         self.add_argument("--offline", action="store_true", help="ask nothing of the Hub, GitHub or Docker Hub")
 
+    def _short_usage(self) -> str:
+        """argparse's own would list every flag a second time."""
+        words = [self.prog]
+        for action in (one for one in self._actions if one.required or not one.option_strings):
+            value = str(action.metavar or "|".join(action.choices or [action.dest.upper()]))
+            word = " ".join([*action.option_strings[:1], value])
+            words.append({"?": f"[{word}]", "*": f"[{word} ...]"}.get(str(action.nargs), word))
+        return " ".join([*words, "[options]", *["[-- VLLM_ARGS]"] * self._takes_vllm_args()]).replace("%", "%%")
+
+    def format_help(self) -> str:
+        loose = self._optionals._group_actions
+        for title, flags in _SECTIONS.items() if self._takes_vllm_args() else ():
+            known = map(self._option_string_actions.get, flags.split())
+            moved = [action for action in known if action and action in loose]
+            self.add_argument_group(title)._group_actions.extend(moved)
+            loose[:] = [action for action in loose if action not in moved]
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         if len(message) > _LONGEST_MESSAGE:
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
@@ -74,6 +114,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse `argv`. A command that sets a default for `vllm_args` gets what follows `--` there."""
+        self.usage = self._short_usage()
         own, raw = _split_at_dashes(argv)
         while "--unset" in own[:-1]:  # its value is a flag
             at = own.index("--unset")
@@ -133,8 +174,9 @@ def overview(argv: Sequence[str]) -> NoReturn:
         sys.exit(0)
     if argv and argv[0] in ("-h", "--help"):
         print(f"usage: {invocation.command()} COMMAND [options]\n\nServe a model with vLLM on AMD Instinct GPUs.\n")
-        print("commands:", *(f"  {name:<15}{command.summary}" for name, command in COMMANDS.items()), sep="\n")
-        print(f"\n{_examples(_OVERVIEW_EXAMPLES)}\n\nEach command has its own --help.")
+        for job, commands in JOBS.items():
+            print(f"{job}:", *(f"  {name:<15}{one.summary}" for name, one in commands.items()), "", sep="\n")
+        print(f"{_examples(_OVERVIEW_EXAMPLES)}\n\nEach command has its own --help.")
         sys.exit(0)
     word = (_flag_of(argv[0]) or argv[0][:60]) if argv else ""
     guess = _did_you_mean(word.lower(), list(COMMANDS))

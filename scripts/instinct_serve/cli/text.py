@@ -7,11 +7,14 @@ import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, TextIO
 
 from instinct_serve import packages
+from instinct_serve.cli.wrapping import filled, fold, fold_command, without_programs
 
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NARROWEST = 20  # of a column of sentences
 Part = tuple[str, str | None]  # text, and its style in rich's words
 
 
@@ -21,6 +24,8 @@ class Page:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self.width = shutil.get_terminal_size().columns
+        # What reads a pipe wants each sentence and row on one line.
+        self.room = self.width if stream.isatty() or "COLUMNS" in os.environ else sys.maxsize
 
     def parts(self, *parts: Part) -> None:
         """One line. Never wrapped, so that a command stays whole when it is copied."""
@@ -28,6 +33,23 @@ class Page:
 
     def line(self, text: str = "", style: str | None = None) -> None:
         self.parts((text, style))
+
+    def text(self, text: str, style: str | None = None) -> None:
+        """Sentences, folded between words."""
+        self.line("\n".join(fold(text, self.room)), style)
+
+    def labelled(self, label: str, style: str | None, text: str) -> None:
+        """Sentences in a column to the right of their label."""
+        lines = fold(text, max(_NARROWEST, self.room - len(label)))
+        self.parts((label, style), (f"\n{' ' * len(label)}".join(lines), None))
+
+    def command(self, title: str, command: str) -> None:
+        """The programs that it carries come first, as variables, so that the command itself can be read."""
+        programs, command = without_programs(command)
+        self.line(f"\n{title}{', after the code that it carries (paste it all)' if programs else ''}", "bold")
+        for name, quoted in programs.items():
+            self.line(f"{name}={quoted}\n")
+        self.line(fold_command(command, self.width))
 
     def clear(self) -> None:
         """Before the next frame of a live view."""
@@ -39,23 +61,36 @@ class Page:
         width = max((len(name) for name, _ in shown), default=0)
         self.line(title, "bold")
         for name, value in shown:
-            self.parts((f"  {name:<{width}}  ", "dim"), (value.replace("\n", "\n" + " " * (width + 4)), None))
+            self.labelled(f"  {name:<{width}}  ", "dim", value)
 
     def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """Cells fold between words. If a word would have to be cut, each row becomes a paragraph."""
         cells = [[_cell(cell) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(headers, *cells, strict=True)]
-        for row in (headers, ["-" * width for width in widths], *cells):
-            self.line("  ".join(map(str.ljust, row, widths)).rstrip())
+        widths = _column_widths(list(zip(headers, *cells, strict=True)), self.room)
+        if widths is None:
+            for first, *rest in cells:
+                self.line(f"{headers[0]}: {first}", "bold")
+                known = [f"{name}: {cell}" for name, cell in zip(headers[1:], rest, strict=True) if cell != "-"]
+                for line in filled(known, self.room - 2, gap="   "):
+                    self.labelled("  ", None, line)
+            return
+        for row, style in (
+            (headers, "bold"),
+            (["-" * width for width in widths], "dim"),
+            *((one, None) for one in cells),
+        ):
+            for across in zip_longest(*map(fold, row, widths), fillvalue=""):
+                self.line("  ".join(map(str.ljust, across, widths)).rstrip(), style)
 
     def bullets(self, title: str, items: Sequence[str], style: str = "bold") -> None:
         if items:
             self.line(f"\n{title}", style)
             for item in items:
-                self.line(f"  - {item}")
+                self.labelled("  - ", None, item.replace("\n    ", "\n"))
 
 
 class TerminalPage(Page):
-    """Adds colour, and folds a table's cells to the terminal's width."""
+    """Adds colour."""
 
     def __init__(self, stream: TextIO) -> None:
         from rich.console import Console
@@ -71,17 +106,6 @@ class TerminalPage(Page):
             self._console.print(Text.assemble(*styled), soft_wrap=True)
         else:
             super().parts(*parts)  # rich would turn a command's tabs into spaces
-
-    def table(self, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        from rich import box
-        from rich.table import Table
-
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for header in headers:
-            table.add_column(header, overflow="fold")
-        for row in rows:
-            table.add_row(*map(_cell, row))
-        self._console.print(table)
 
 
 def page(stderr: bool = False) -> Page:
@@ -106,11 +130,33 @@ def print_result(result: dict[str, Any], view: str | None) -> None:
                 raise
             paper.line(json.dumps(known, indent=2))
     if error := result.get("error"):
-        errors, gap = page(stderr=True), "\n" if known else ""
-        errors.parts((f"{gap}Error ({error['code']}): ", "bold red"), (error["message"], None))
-        errors.parts(("Fix: ", "bold"), (error["fix"], None))
+        errors = page(stderr=True)
+        if known:
+            errors.line()
+        first, *rest = fold(f"Error ({error['code']}): {error['message']}", errors.room)
+        label, _, message = first.partition(":")
+        errors.parts((f"{label}:", "bold red"), ("\n".join([message, *rest]), None))
+        errors.labelled("Fix: ", "bold", error["fix"])
     if result.get("next"):
         paper.line(f"\nNext: {result['next']}")
+
+
+def _column_widths(columns: Sequence[Sequence[str]], room: int) -> list[int] | None:
+    """The widest column that can fold gives way first."""
+    widths = [max(len(line) for cell in column for line in cell.split("\n")) for column in columns]
+    room -= 2 * (len(columns) - 1)
+    if sum(widths) <= room:
+        return widths
+    least = [
+        max(len(line) for at, cell in enumerate(column) for line in fold(cell, _NARROWEST if at else 1))
+        for column in columns
+    ]
+    if sum(least) > room:
+        return None
+    while sum(widths) > room:
+        at = max((at for at in range(len(widths)) if widths[at] > least[at]), key=widths.__getitem__)
+        widths[at] -= 1
+    return widths
 
 
 def _cell(value: object) -> str:

@@ -80,13 +80,13 @@ def work_of(checkpoint: Checkpoint, hardware: Hardware, engine: EngineSettings) 
     if precision in SIXTEEN_BIT and "fp8" in (engine.quantization or ""):
         shared, experts, precision = shared / 2, experts / 2, "fp8"
     is_native = precision in bundled("speed")["twice_the_rate"].get(hardware.gfx, ())
-    narrow_rate, item_bytes = flops_per_ms * (2 if is_native else 1), _item_bytes(precision)
+    narrow_rate, item = flops_per_ms * (2 if is_native else 1), item_bytes(precision)
     if checkpoint.is_moe:
         # Where the experts have 4 bits, publishers keep the rest in 16, or in 8 if the method is FP8.
-        shared_item = 1 if item_bytes == 1 or checkpoint.quantization.method == "fp8" else max(2, item_bytes)
+        shared_item = 1 if item == 1 or checkpoint.quantization.method == "fp8" else max(2, item)
         shared_math = 2 * shared / shared_item / flops_per_ms
     else:
-        shared_math = 2 * shared / item_bytes / narrow_rate
+        shared_math = 2 * shared / item / narrow_rate
     active = experts * shape.active_experts / max(1, shape.experts)
     layout, slow_kernel = layout_of(shape, engine), _slow_kernel(checkpoint, shape, hardware)
     doubts = {
@@ -109,7 +109,7 @@ def work_of(checkpoint: Checkpoint, hardware: Hardware, engine: EngineSettings) 
         # vLLM cuts the experts over the data-parallel replicas too.
         expert_read_ms=experts / engine.tp / engine.dp / bytes_per_ms,
         shared_math_ms=shared_math / engine.tp,
-        expert_math_ms=2 * active / item_bytes / narrow_rate / engine.tp,
+        expert_math_ms=2 * active / item / narrow_rate / engine.tp,
         expert_layers=expert_layers(shape) if checkpoint.is_moe else 0,
         quantizes_activations=is_native and not checkpoint.is_moe,
         slow_kernel=slow_kernel,
@@ -123,7 +123,7 @@ def _layers_read(layout: Layout) -> tuple[tuple[Layer, int], ...]:
     return tuple(pair for pair in counts.items() if not (layout.margin and getattr(pair[0], "window", 0)))
 
 
-def _item_bytes(precision: str) -> float:
+def item_bytes(precision: str) -> float:
     digits = re.search(r"[1-9]\d?", precision)
     bits = int(digits[0]) if digits else 4
     return (bits + 0.25 if bits < 8 else bits) / 8  # with the scales

@@ -11,6 +11,7 @@ from instinct_serve.recipes.images import choose_image
 from instinct_serve.recipes.lookup import checkpoint_of, variant_names
 from instinct_serve.recipes.profiles import profile_recipes
 from instinct_serve.recipes.selection import GPUS_IN_A_NODE, Selection, alternatives, is_same_model, select
+from instinct_serve.recipes.summary import Summary, summary_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Offer:
     verified: bool  # by upstream, on this very product
     emulated: bool
     needs_nightly: bool
+    summary: Summary
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ def _offer(catalog: Catalog, selection: Selection, hardware: Hardware, gpu_count
         verified=selection.recipe.get("meta", {}).get("hardware", {}).get(hardware.product.lower()) == "verified",
         emulated=precision_support(selection.precision or "bf16", hardware) == "emulated",
         needs_nightly=needs_nightly,
+        summary=summary_of(selection),
     )
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from instinct_serve.files import bundled
 
+_FIGURES = ("parameter_count", "active_parameters", "context_length")
+
 
 def profile_of(model_id: str | None) -> Mapping[str, Any]:
     """Empty if there is none."""
@@ -28,6 +30,7 @@ def _as_recipe(model_id: str, profile: Mapping[str, Any]) -> Mapping[str, Any]:
             "model_id": model_id,
             "architecture": "moe" if profile.get("moe") else "dense",
             "min_vllm_version": profile["min_vllm_version"],
+            **{key: str(profile[key]) for key in _FIGURES if key in profile},
             "base_args": profile.get("args", []),
         },
         "variants": {"default": {"precision": profile["precision"], "vram_minimum_gb": profile["vram_minimum_gb"]}},

@@ -55,6 +55,11 @@ def _summary(value: Any) -> str:
     return _CONTROL.sub(" ", value[:300]).strip() if isinstance(value, str) else ""
 
 
+def _figure(value: Any) -> str:
+    """Only `models` shows it, so one in an unknown shape is no reason to skip the recipe."""
+    return _summary(str(value)[:12]) if isinstance(value, str | int) else ""
+
+
 def _model_id(value: Any) -> str:
     if not is_model_id(_text(value)):
         raise BadRecipe("is not a Hub id")
@@ -100,6 +105,9 @@ _RECIPE = {
     "model": {
         "model_id": _model_id,
         "architecture": _keyword,
+        "parameter_count": _figure,
+        "active_parameters": _figure,
+        "context_length": _figure,
         "min_vllm_version": _keyword,
         "nightly_required": _truth,
         "docker_image": _IMAGE,

@@ -66,10 +66,11 @@ def show(page: Page, result: dict[str, Any]) -> None:
     if "cause" not in result:
         return
     page.line(f"Cause: {result['cause']}", _STYLES.get(result["cause"], "bold red"))
-    page.line(result.get("message", ""))
+    page.text(result.get("message", ""))
     page.bullets("Evidence", result.get("evidence", ()))
     if result.get("fix"):
-        page.line(f"\nFix: {result['fix']}")
+        page.line()
+        page.labelled("Fix: ", "bold", result["fix"])
     if result.get("report"):
         page.line("\nTo report it, read this over and paste it into an issue of vllm-project/vllm", "bold")
         page.line(result["report"])

@@ -24,6 +24,6 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 def show(page: Page, result: Mapping[str, Any]) -> None:
     if "services" in result:
         names = ", ".join([*["the gateway"] * bool(result["gateway"]), *(one["name"] for one in result["services"])])
-        page.line(f"Stopped {names}." if names else f"Nothing of {result['name']} was running.")
+        page.text(f"Stopped {names}." if names else f"Nothing of {result['name']} was running.")
         own = [f"{one['name']}: {warning}" for one in result["services"] for warning in one["warnings"]]
         page.bullets("Warnings", [*result["warnings"], *own], "bold yellow")

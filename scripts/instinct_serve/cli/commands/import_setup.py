@@ -4,7 +4,6 @@ import argparse
 import os
 import shlex
 import sys
-import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,19 +66,15 @@ def _refuse_overwriting(out: str, file: Path | None, force: bool) -> None:
 
 
 def show(page: Page, result: Mapping[str, Any]) -> None:
-    def folded(text: str, indent: int) -> str:
-        width = max(page.width - indent, 30)
-        return "\n".join(textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False))
-
     for service in result["services"]:
         env = [name if value is None else f"{name}={shlex.quote(value)}" for name, value in service["env"].items()]
         rows = {"Model": service["model"], "Image": service["image"], "TP": service["tp"], "Port": service["port"]}
         rows |= {"Mounts": "\n".join(service["mounts"]) or None, "Env": "\n".join(env) or None}
-        page.pairs(service["service"], [*rows.items(), ("Args", folded(shlex.join(service["vllm_args"]), 10) or None)])
+        page.pairs(service["service"], [*rows.items(), ("Args", shlex.join(service["vllm_args"]) or None)])
     notes = (
         f"{one['what']}{''.join(f' [{name}]' for name in one.get('services', ()))}: {one['why']}"
         for one in result["findings"]
     )
-    page.bullets("Findings", [folded(note, 4).replace("\n", "\n    ") for note in notes], "bold yellow")
+    page.bullets("Findings", [*notes], "bold yellow")
     if "file" in result:
         page.line(f"\nWrote {result['file']}")

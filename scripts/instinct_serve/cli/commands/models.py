@@ -14,8 +14,12 @@ from instinct_serve.hosts.target import host_flags
 
 EXAMPLES = ("models", "models qwen --host me@gpu-box", "models --gpu mi355x --gpu-count 8 --all")
 # As many as keep the JSON near 4 KB.
-_SHOWN = 32
-_ROW = "{:>5}  {:<9}  {}  {}"
+_SHOWN = 19
+_FIGURES = " {:>5} {:<6} {:>4} {:>7} {:>5} {:>5}"
+_LEGEND = (
+    "Size is in parameters. Tok/s is a rough prediction for one user, from the size alone. * is emulated on this GPU, "
+    "and ? is not stated in the recipe. `plan MODEL` and `size MODEL` read the checkpoint, and take other models too."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,9 +40,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         result["more"] = f"{hidden} more; narrow the list with a word of the name, or run: {everything}"
         del result["models"][_SHOWN:]
     for first in result["models"][:1] if " ".join(options.text) else ():
-        choice = ["--variant", first["variant"]] if "variant" in first else []
-        choice += ["--allow-nightly"] * ("needs_nightly" in first)
-        result["next"] = invocation.command("plan", first["model_id"], *choice, *where)
+        result["next"] = invocation.command("plan", *_name(first).split(), *where)
     return result
 
 
@@ -48,14 +50,14 @@ def show(page: Page, result: dict[str, Any]) -> None:
     hardware = f"{result['gpu_count']} x {result['product']}"
     if result["models"]:
         page.line(f"Models that fit {hardware}: {result['model_count']}", "bold")
-        # Plain lines, since a table would fold long ids and they could not be copied.
-        page.line(_ROW.format("GPUs", "Precision", "Model", "").rstrip(), "dim")
-        for model in result["models"]:
-            page.line(_row(model))
-        page.line("\nSizes are the recipes' own; `plan MODEL` measures the checkpoint, and takes any other model too.")
-        page.line("Verified means that upstream ran the recipe on this product.")
+        for is_verified, title in (
+            (True, "Upstream has run these on this GPU"),
+            (False, "Not run by upstream on this GPU"),
+        ):
+            _list(page, title, [model for model in result["models"] if model["verified"] == is_verified])
+        page.text(f"\n{_LEGEND}")
     else:
-        page.line(f"No known chat model matches and fits {hardware}. `plan MODEL` takes any other model too.")
+        page.text(f"No known chat model matches and fits {hardware}. `plan MODEL` takes any other model too.")
     if result["too_large_count"]:
         page.line(f"Too large for {hardware}: {result['too_large_count']}")
     page.bullets("Too large", result.get("too_large", []))
@@ -63,8 +65,35 @@ def show(page: Page, result: dict[str, Any]) -> None:
     page.bullets("Warnings", result["warnings"], "yellow")
 
 
-def _row(model: dict[str, Any]) -> str:
-    notes = [key.replace("_", " ") for key in ("verified", "emulated", "needs_nightly") if model.get(key)]
-    notes += [f"--variant {model['variant']}"] if "variant" in model else []
-    remark = f"({', '.join(notes)})" if notes else ""
-    return _ROW.format(model["gpus"] or "?", model["precision"] or "?", model["model_id"], remark).rstrip()
+def _list(page: Page, title: str, models: list[dict[str, Any]]) -> None:
+    """An id is never cut, so that it can be copied: a long one has its figures on the next line."""
+    if not models:
+        return
+    header, names = _FIGURES.format("Size", "Type", "GPUs", "Context", "Tools", "Tok/s"), [*map(_name, models)]
+    width = min(max(map(len, [title, *names])), max(len(title), page.room - len(header)))
+    page.line(f"\n{title:<{width}}{header}", "bold")
+    for name, model in zip(names, models, strict=True):
+        page.line((name.ljust(width) if len(name) <= width else f"{name}\n{' ' * width}") + _figures(model))
+
+
+def _name(model: dict[str, Any]) -> str:
+    flags = ["--variant", model["variant"]] if "variant" in model else []
+    return " ".join([model["model_id"], *flags, *["--allow-nightly"] * ("needs_nightly" in model)])
+
+
+def _figures(model: dict[str, Any]) -> str:
+    size, length = model["parameters_b"], model["context_length"]
+    cells = (
+        size and (f"{size / 1000:.2g}T" if size >= 1000 else f"{size:.3g}B"),
+        model["precision"] and model["precision"] + "*" * ("emulated" in model),
+        model["gpus"],
+        length and _tokens(length),
+        model["tool_calling"] and "yes",
+        model["rough_tokens_per_s"],
+    )
+    return _FIGURES.format(*(cell or "?" for cell in cells))
+
+
+def _tokens(length: int) -> str:
+    """Rounded down, in the units that --max-model-len takes."""
+    return f"{length // 2**20}M" if length % 2**20 == 0 else f"{length // 1024}K" if length >= 1024 else str(length)

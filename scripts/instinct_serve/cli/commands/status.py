@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
                 page = text.page(stderr=not options.as_text)
                 page.clear()
                 show(page, result)
-                page.line(result.get("error", {}).get("message", ""), "bold red")
+                page.text(result.get("error", {}).get("message", ""), "bold red")
                 time.sleep(_WATCH_SECONDS)
                 result = _look(client, options)
         return {} if options.watch and options.as_text else result
@@ -78,8 +78,11 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
         return
     rows, is_all = result["endpoints"], "hosts" in result
     if rows:
-        headers = ("Name", *["Owner"] * is_all, "State", "Model", "Host", "GPUs", "Port", "Run/wait", "Cache", "Tok/s")
+        headers = ("Name", *["Owner"] * is_all, "State", "Model", "Host", "GPUs", "Port")
         page.table(headers, ([row["name"], *[row.get("owner")] * is_all, *_cells(row)] for row in rows))
+        if loads := [[row["name"], *_load(row["metrics"])] for row in rows if row.get("metrics")]:
+            page.line()
+            page.table(("Name", "Running", "Waiting", "Cache", "Tok/s"), loads)
     else:
         page.line("You have no endpoints on this host.")
     page.bullets("Needs a look", [f"{row['name']}: {note}" for row in rows for note in _notes(row)], "bold yellow")
@@ -91,15 +94,14 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
 
 def _cells(row: Mapping[str, Any]) -> list[object]:
     state = row["state"] if row.get("health") in (None, "ok") else row["health"]
-    cells = [state, row["model_id"], row["host"], ",".join(map(str, row["gpus"])), row["port"]]
-    if not (load := row.get("metrics")):
-        return [*cells, None, None, None]
-    return [
-        *cells,
-        f"{load['running']}/{load['waiting']}",
-        f"{load['kv_cache_usage'] or 0:.0%}",
-        load["output_tokens_per_s"],
-    ]
+    gpus = row["gpus"]
+    is_range = len(gpus) > 2 and gpus == [*range(gpus[0], gpus[-1] + 1)]
+    shown = f"{gpus[0]}-{gpus[-1]}" if is_range else ",".join(map(str, gpus))
+    return [state, row["model_id"], row["host"], shown, row["port"]]
+
+
+def _load(load: Mapping[str, Any]) -> list[object]:
+    return [load["running"], load["waiting"], f"{load['kv_cache_usage'] or 0:.0%}", load["output_tokens_per_s"]]
 
 
 def _notes(row: Mapping[str, Any]) -> list[str]:

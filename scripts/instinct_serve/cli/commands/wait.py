@@ -83,8 +83,7 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     page.bullets("With a new yes, the next command tries this", [result["offer"]] if result.get("offer") else [])
     for title, key in (("To reach the base URL from this machine, keep this open", "tunnel"), ("Try it", "curl")):
         if result.get(key):
-            page.line(f"\n{title}", "bold")
-            page.line(result[key])
+            page.command(title, result[key])
 
 
 def _connection(result: Mapping[str, Any]) -> list[tuple[str, Any]]:

@@ -75,8 +75,7 @@ def _show_plan(page: Page, plan: Mapping[str, Any]) -> None:
 def _show_commands(page: Page, plan: Mapping[str, Any]) -> None:
     for rank, node in enumerate([plan, *plan.get("nodes", ())[1:]]):
         if "command" in node:
-            page.line(f"\nCommand for rank {rank}" if "nodes" in plan else "\nCommand", "bold")
-            page.line(node["command"])
+            page.command(f"Command for rank {rank}" if "nodes" in plan else "Command", node["command"])
     if any("command" not in node for node in plan.get("nodes", ())[1:]):
         page.line("\nThe other ranks are alike; `plan --explain` shows each.")
 

@@ -1,6 +1,5 @@
 """A tune for people: what it would try, or what it has found."""
 
-import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,7 +21,7 @@ def show_tune(page: Page, result: Mapping[str, Any]) -> None:
     if work := result.get("workload"):
         asked = "your prompts" if work.get("prompts") else f"{work['input_len']} tokens"
         limit = f", {work['max_tpot_ms']:g} ms a token at most" if "max_tpot_ms" in work else ""
-        page.line(
+        page.text(
             f"{result['name']}: {work['concurrency']} at once, {asked} in, {work['output_len']} out{limit}", "bold"
         )
     if "planned" in result:
@@ -61,6 +60,4 @@ def _change(one: Mapping[str, Any]) -> str:
 
 
 def _list(page: Page, title: str, items: Iterable[str]) -> None:
-    width = max(40, page.width - 5)
-    folded = (textwrap.wrap(item, width, break_long_words=False, break_on_hyphens=False) for item in items)
-    page.bullets(title, ["\n    ".join(lines) for lines in folded])
+    page.bullets(title, [*items])
