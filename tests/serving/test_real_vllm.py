@@ -44,13 +44,15 @@ def test_over_openssh_it_answers_is_reused_and_can_be_measured(vllm_host):
     assert "4 prefill chunks of 2,048" in checks["long_context"]["detail"]
 
     load = ["--concurrency", "1,2", "--input-len", "16", "--output-len", "8", "--rounds", "1"]
-    bench = user.run("bench", NAME, *load)
+    bench = user.run("bench", NAME, *load, "--report", "-")
     assert [(level["concurrency"], level["requests"], level["failed"]) for level in bench["levels"]] == [
         (1, 1, 0),
         (2, 2, 0),
     ]
     assert 0 < bench["single_stream_tokens_per_s"] < bench["bandwidth_limit_tokens_per_s"]
     assert any("eager" in fallback["name"].lower() for fallback in bench["slow_fallbacks"])
+    assert f"| {cache['logged_tokens']:,} " in bench["content"] and "- vLLM: 0." in bench["content"], bench["content"]
+    print(bench["content"])
 
     user.run("stop", NAME)
     assert leftovers(vllm_host) == []

@@ -10,25 +10,18 @@ from xml.etree import ElementTree
 import pytest
 
 from instinct_serve import Client, Refusal
-from rig import cli, rootfs, scripted
+from rig import cli
 from rig.host import wait_until
 from serving.support import NAME, User, answer_of, changed, containers, differences, ended, inspected, release
+from tuning.support import IMAGE, LOAD, add_image
 
-IMAGE = "rig/benched:v0.33.0"
-LOAD = ("--concurrency", "4", "--input-len", "32", "--output-len", "8", "--rounds", "1")
 FA, UNIFIED = "--attention-backend=ROCM_AITER_FA", "--attention-backend=ROCM_AITER_UNIFIED_ATTN"
 STEADY = {"speeds": [100, 101, 99], "recalls": True}
 
 
 @pytest.fixture
 def me(gpu_host, tmp_path):
-    program = rootfs.inside(tmp_path / "root", "opt/bench/vllm")
-    rootfs.write_program(program, Path(__file__).with_name("scripted_bench.py").read_text())
-    layers = [*scripted.layers(), rootfs.layer_of_folder(tmp_path / "root")]
-    (tmp_path / "image.tar").write_bytes(
-        rootfs.image_archive(IMAGE, layers, {"PATH": f"/opt/bench:{scripted.ENV['PATH']}"})
-    )
-    gpu_host.docker("load", "--input", tmp_path / "image.tar")
+    add_image(gpu_host, tmp_path)
     return User(gpu_host).with_cached_model()
 
 

@@ -8,6 +8,7 @@ from instinct_serve.diagnosis.fallbacks import FALLBACK_LINES, slow_fallbacks
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
 from instinct_serve.formats.measurements import remember_measurement
+from instinct_serve.formats.prediction_report import prediction_report
 from instinct_serve.formats.prompts import Prompts
 from instinct_serve.formats.status import Status
 from instinct_serve.models.checkpoint import Checkpoint
@@ -18,6 +19,7 @@ from instinct_serve.planning.speed import speed_of
 from instinct_serve.progress import report
 from instinct_serve.serving.http import Server
 from instinct_serve.serving.measuring import Measured, Run, check_run, measure
+from instinct_serve.serving.observed import observed
 
 if TYPE_CHECKING:
     from instinct_serve.serving.endpoint import Endpoint
@@ -47,10 +49,13 @@ class Level:
         return "below" if found < low else "above" if found > high else "within"
 
 
-def bench_endpoint(endpoint: "Endpoint", load: Load) -> dict[str, Any]:
+def bench_endpoint(endpoint: "Endpoint", load: Load, with_report: bool = False) -> dict[str, Any]:
     """The command's JSON."""
     server = ready_server(endpoint)[1]
-    return {"name": endpoint.name, "model_id": server.plan.spec.model, **bench(server, load)}
+    result = {"name": endpoint.name, "model_id": server.plan.spec.model, **bench(server, load)}
+    if with_report:
+        result["report"] = prediction_report(server.plan, observed(server, _checkpoint(server)), result)
+    return result
 
 
 def ready_server(endpoint: "Endpoint") -> tuple[Status, Server]:

@@ -131,13 +131,14 @@ class Endpoint:
         output_len: int = 128,
         rounds: int = 4,
         prompts: "str | os.PathLike[str] | Prompts | None" = None,
+        report: bool = False,
     ) -> dict[str, Any]:
-        """`prompts` is a JSONL file, to be replayed in place of random ones."""
+        """`prompts` is a JSONL file, to be replayed in place of random ones. `report` adds one to publish."""
         from instinct_serve.formats.prompts import Prompts, read_prompts
         from instinct_serve.serving.bench import Load, bench_endpoint
 
         own = prompts if prompts is None or isinstance(prompts, Prompts) else read_prompts(prompts)
-        return bench_endpoint(self, Load(concurrency, input_len, output_len, rounds, own))
+        return bench_endpoint(self, Load(concurrency, input_len, output_len, rounds, own), report)
 
     def tune(
         self,

@@ -8,7 +8,7 @@ from instinct_serve.cli.options import (
     add_name_arguments,
     client_for,
 )
-from instinct_serve.cli.output import save_output
+from instinct_serve.cli.output import is_stdout, save_output
 from instinct_serve.cli.parser import one_line, positive_int
 from instinct_serve.cli.text import Page
 from instinct_serve.cli.views.chart import show_chart
@@ -20,6 +20,7 @@ EXAMPLES = (
     "bench vllm-qwen3-32b",
     "bench vllm-qwen3-32b --concurrency 1,16,128 --input-len 4096",
     "bench vllm-qwen3-32b --prompts requests.jsonl --chart speed.svg",
+    "bench vllm-qwen3-32b --report report.md",
 )
 _MOST_LEVELS = 12
 _WIDTH = 40
@@ -42,13 +43,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=positive_int, default=4, metavar="N", help="requests for each stream (default: 4)")
     add("--prompts", type=one_line, metavar="FILE", help="replay the prompts of this JSONL file, not random ones")
     add("--chart", type=one_line, metavar="FILE", help="write the chart to this SVG file")
+    add(
+        "--report",
+        type=one_line,
+        metavar="FILE",
+        help="compare memory and speed with our predictions, in a masked report",
+    )
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     prompts = read_prompts(options.prompts) if options.prompts else None  # a bad file needs no host
+    if prompts and options.report:
+        raise Refusal(
+            "usage", "The predictions are for random prompts, so --report cannot go with --prompts.", "Give one."
+        )
     load = options.concurrency, options.input_len, options.output_len, options.rounds, prompts
     with client_for(options) as client:
-        result = client.get(options.name).bench(*load)
+        result = client.get(options.name).bench(*load, report=bool(options.report))
+    if options.report and is_stdout(options.report):
+        result["content"] = result.pop("report")
+    elif options.report:
+        try:
+            result["report_file"] = save_output(options.report, result["report"])
+        except Refusal as refusal:
+            result["warnings"].append(refusal.message)
     if options.chart:
         try:
             result["chart"] = save_output(options.chart, svg(result["name"], points_of_levels(result)))
@@ -68,6 +86,21 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     if "levels" not in result:
         page.bullets("Evidence", result.get("evidence", ()))
         return
+    _show_levels(page, result)
+    fallbacks = [
+        f"{one['name']}: {one['evidence'].rstrip('.')}. {one['fix']}" for one in result.get("slow_fallbacks", ())
+    ]
+    page.bullets("Slow fallbacks", fallbacks, "bold yellow")
+    page.bullets("Warnings", result.get("warnings", ()), "bold yellow")
+    if "chart" in result:
+        page.line(f"\nChart: {result['chart']}")
+    if "report" in result:
+        page.line(f"\n{result['report']}")
+    if "report_file" in result:
+        page.text(f"The report is in {result['report_file']}. Nothing was sent.", "bold")
+
+
+def _show_levels(page: Page, result: Mapping[str, Any]) -> None:
     levels = result["levels"]
     page.line(f"{result['name']}: {result['input_tokens']} tokens in, {result['output_tokens']} out; medians\n", "bold")
     page.table(list(_COLUMNS), ([level[key] for key in _COLUMNS.values()] for level in levels))
@@ -83,13 +116,6 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
     speed, limit = result["single_stream_tokens_per_s"], result["bandwidth_limit_tokens_per_s"]
     if speed and limit:
         _chart(page, "One stream against memory bandwidth, tokens a second", [("measured", speed), ("limit", limit)])
-    fallbacks = [
-        f"{one['name']}: {one['evidence'].rstrip('.')}. {one['fix']}" for one in result.get("slow_fallbacks", ())
-    ]
-    page.bullets("Slow fallbacks", fallbacks, "bold yellow")
-    page.bullets("Warnings", result.get("warnings", ()), "bold yellow")
-    if "chart" in result:
-        page.line(f"\nChart: {result['chart']}")
 
 
 def _chart(page: Page, title: str, bars: Sequence[tuple[str, float]]) -> None:
