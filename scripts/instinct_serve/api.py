@@ -310,10 +310,13 @@ class Client:
         return sync_and_report(source, image, force, offline)
 
     @staticmethod
-    def install_skill(folder: str | os.PathLike[str] = "~/.claude/skills") -> Path:
+    def install_skill(
+        folder: str | os.PathLike[str] = "~/.claude/skills", confirm: Callable[[dict[str, str]], object] | None = None
+    ) -> Path:
+        """Another skill of the same name is replaced only if `confirm` says so."""
         from instinct_serve.installing import install_skill
 
-        return install_skill(Path(os.path.expanduser(folder)).absolute())
+        return install_skill(Path(os.path.expanduser(folder)).absolute(), confirm)
 
     def _read_stack(self, file: str | os.PathLike[str], **flags: object) -> Stack:
         packages.require("yaml")

@@ -1,21 +1,38 @@
 """Copy the skill to where an agent finds it."""
 
+import os
 import shutil
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from instinct_serve.errors import Refusal
-from instinct_serve.paths import DATA, PACKAGE, SKILL, SKILL_NAME
+from instinct_serve.files import bundled
+from instinct_serve.paths import DATA, PACKAGE, SKILL, SKILL_NAME, state_home
 
-_OURS = ("SKILL.md", "reference.md", "data", "scripts")
+Confirm = Callable[[dict[str, str]], object]
+_OURS = ("SKILL.md", "reference.md", "docs", "data", "scripts")
 _NOT_COPIED = ("__pycache__", "skill", PACKAGE.name)
 
 
-def install_skill(folder: Path) -> Path:
+def skills_folder(agent: str, project: bool = False) -> str:
+    places = bundled("agents")["agents"][agent]
+    moved = os.environ.get(places.get("variable", ""), "").strip()
+    if project or not moved:
+        return str(places["project" if project else "user"])
+    return str(moved + places["user"].removeprefix(places["instead_of"]))
+
+
+def install_skill(folder: Path, confirm: Confirm | None = None) -> Path:
+    """Another skill of this name is moved away only if `confirm`, which is told from where to where, agrees."""
     target = folder / SKILL_NAME
     try:
-        if target.resolve() != SKILL.resolve():
-            _refuse_to_overwrite(target)
+        if target.resolve() == SKILL.resolve():
+            return target
+        if _is_taken(target):
+            _replace(target, confirm)
+        else:
             _install(target)
     except OSError as error:
         message = f"The skill cannot be copied to {target}: {error.strerror or error}."
@@ -23,12 +40,33 @@ def install_skill(folder: Path) -> Path:
     return target
 
 
-def _refuse_to_overwrite(target: Path) -> None:
-    """An earlier copy is updated. A checkout, or some other skill of this name, is somebody's work."""
-    is_earlier_copy = (target / "scripts" / PACKAGE.name).is_dir() and not (target / ".git").exists()
-    if target.is_symlink() or (target.exists() and any(target.iterdir()) and not is_earlier_copy):
+def _is_taken(target: Path) -> bool:
+    """An earlier copy is updated. A link or another skill needs a yes. Anything else is somebody's work."""
+    if target.is_symlink():
+        return True
+    if not (target.exists() and any(target.iterdir())):
+        return False
+    is_earlier_copy = (target / "scripts" / PACKAGE.name).is_dir()
+    if (target / ".git").exists() or not (is_earlier_copy or (target / "SKILL.md").is_file()):
         message = f"{target} exists and is not a copy that install-skill made."
         raise Refusal("install_failed", message, fix="Move it away, or give another folder.")
+    return not is_earlier_copy
+
+
+def _replace(target: Path, confirm: Confirm | None) -> None:
+    """The other one leaves the skills folder, or an agent would load both."""
+    kept = state_home() / "replaced-skills" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    is_link = target.is_symlink()
+    shown = {"replaces": str(target), "kept_in": str(target.resolve() if is_link else kept)}
+    if not (confirm and confirm(shown)):
+        message = f"{target} is another skill of the same name."
+        raise Refusal("confirmation_required", message, "Agree to replace it, or give another folder.", **shown)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".install-") as scratch:
+        _install(Path(scratch, "new"))
+        if not is_link:
+            shutil.copytree(target, kept, symlinks=True)
+        target.rename(Path(scratch, "old"))
+        Path(scratch, "new").rename(target)
 
 
 def _install(target: Path) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,14 @@ import skills_ref
 
 from cli.in_process import done, refused, serve
 from instinct_serve import entry, packages
+from instinct_serve.cli.commands import completion
 from instinct_serve.paths import SKILL_NAME
 from rig import cli, scripted
 from rig.cli import CHECKOUT
+from serving.support import MODEL, answer_of, containers
+from tuning import support as tuning
 
-SKILL_FILES = ("SKILL.md", "reference.md", "data", "scripts")
+SKILL_FILES = ("SKILL.md", "reference.md", "docs", "data", "scripts")
 PLAN = ("plan", "--gpu", "mi300x")
 NO_INSTALL = {"INSTINCT_NO_INSTALL": "1"}
 # Root would write to a read-only folder.
@@ -75,8 +79,51 @@ def check_install_skill(command, python, tmp_path):
     skill = Path(done(run(*command, "install-skill", tmp_path / "skills", "--format", "json"))["path"])
     assert skills_ref.validate(skill) == []
     assert files_in(skill) == files_in(copy_of(SKILL_FILES, tmp_path / "expected"))
+    linked = re.findall(r"\bdocs/[\w-]+\.md", (skill / "SKILL.md").read_text())
+    assert [page for page in ("docs/python.md", *linked) if not (skill / page).is_file()] == []
     assert os.access(skill / "scripts/serve.py", os.X_OK)
     assert plans_the_default_model(run(python, skill / "scripts/serve.py", *PLAN, "--offline"))
+
+
+def check_it_serves(command, host, tmp_path):
+    """From a command that the user has, to a tuned endpoint."""
+
+    def do(*words):
+        return done(run(*command, *words, "--format", "json"))
+
+    tuning.add_image(host, tmp_path)
+    scripted.cache_checkpoint(host.hub_cache(), MODEL)
+    rules = json.dumps([{"speeds": [100], "recalls": True}])
+    docker = f"docker run --device /dev/kfd --device /dev/dri -e 'SCENARIO={rules}'"
+    (tmp_path / "run.sh").write_text(f"{docker} {tuning.IMAGE} {MODEL} --max-model-len 4096")
+    do("import", tmp_path / "run.sh", "--out", tmp_path / "stack.yaml")
+    (service,) = do("apply", tmp_path / "stack.yaml", "--yes", *host.flags("paramiko"))["services"]
+    assert (service["max_model_len"], answer_of(host, service["port"])) == (4096, MODEL)
+    do("down", tmp_path / "stack.yaml", *host.flags())
+    name = do("up", MODEL, "--image", tuning.IMAGE, "--env", f"SCENARIO={rules}", "--yes", *host.flags())["name"]
+    tuned = do("tune", name, *tuning.LOAD, "--trials", "1", "--yes")
+    assert (len(tuned["trials"]), containers(host), answer_of(host)) == (2, [name], MODEL)
+
+
+def installed_from(way, project, tmp_path):
+    """The command, in a Python that had no package before."""
+    own = bare_python(tmp_path / "venv")
+    if way == "a copied folder":
+        return [own, copy_of(SKILL_FILES, tmp_path / "my skills") / "scripts/serve.py"]
+    if way == "a wheel":
+        done(run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", project))
+        source = next(tmp_path.glob("dist/*.whl"))
+    else:
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-m", "all"],
+        ):
+            done(run("git", *words, cwd=project))
+        source = f"git+file://{project}"
+    done(run(sys.executable, "-m", "pip", "--python", own, "install", "--no-compile", source))
+    shutil.rmtree(project)
+    return [own.with_name("instinct-serve")]
 
 
 def test_a_copied_folder_plans_with_no_package_and_no_network(copied, python, tmp_path):
@@ -157,23 +204,22 @@ def test_a_wheel(project, python, tmp_path):
 
 
 @pytest.mark.network
-def test_a_git_url(project, python, tmp_path):
-    for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-m", "all"]):
-        done(run("git", *words, cwd=project))
-    own = bare_python(tmp_path / "venv")
-    done(run(sys.executable, "-m", "pip", "--python", own, "install", "--no-compile", f"git+file://{project}"))
-    shutil.rmtree(project)
-    command = own.with_name("instinct-serve")
-    assert plans_the_default_model(run(command, *PLAN, "--offline", "--format", "json"))
-    assert (
-        "kind: Deployment"
-        in run(command, "export", "kubernetes", *PLAN[1:], "--offline", "--out", "-", env=NO_INSTALL).stdout
-    )
-    check_install_skill([command], python, tmp_path)
+@pytest.mark.parametrize("way", ["a copied folder", "a wheel", "a git URL"])
+def test_each_way_serves(way, project, python, gpu_host, tmp_path, monkeypatch, closed_port):
+    # Only the package index is real.
+    for name in ("HF_ENDPOINT", "INSTINCT_DOCKER_HUB_URL", "INSTINCT_RECIPES_SOURCE"):
+        monkeypatch.setenv(name, f"http://127.0.0.1:{closed_port}")
+    command = installed_from(way, project, tmp_path)
+    check_it_serves(command, gpu_host, tmp_path)
+    exported = run(*command, "export", "kubernetes", *PLAN[1:], "--offline", "--out", "-", env=NO_INSTALL)
+    assert "kind: Deployment" in exported.stdout
+    assert (run(*command, "completion", "bash").code == 0) == (way != "a copied folder")
+    check_install_skill(command, python, tmp_path)
 
 
 def test_install_skill_updates_its_own_copy_and_keeps_the_recipes(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("CLAUDE_CONFIG_DIR", raising=False)
     skill = Path(done(serve("install-skill"))["path"])
     assert skill == tmp_path / ".claude/skills" / SKILL_NAME
     fresh = files_in(skill)
@@ -183,13 +229,50 @@ def test_install_skill_updates_its_own_copy_and_keeps_the_recipes(tmp_path, monk
     assert files_in(skill) == fresh | {"notes.md", "data/recipes_cache.json"}
 
 
-@pytest.mark.parametrize("theirs", [["SKILL.md"], [".git/HEAD", "scripts/instinct_serve/mine.py"]])
+@pytest.mark.parametrize(
+    "theirs", [["notes.md"], [".git/HEAD", "SKILL.md"], [".git/HEAD", "scripts/instinct_serve/mine.py"]]
+)
 def test_install_skill_leaves_somebodys_work_alone(tmp_path, theirs):
     for name in theirs:
         (tmp_path / SKILL_NAME / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / SKILL_NAME / name).write_text("mine")
-    refused(serve("install-skill", tmp_path), "install_failed")
+    refused(serve("install-skill", tmp_path, "--yes"), "install_failed")
     assert files_in(tmp_path / SKILL_NAME) == set(theirs)
+
+
+@pytest.mark.parametrize("linked", [False, True], ids=["a folder", "a link"])
+def test_another_skill_of_the_name_needs_a_yes_and_is_kept(tmp_path, linked):
+    target = tmp_path / "skills" / SKILL_NAME
+    theirs = scripted.write_checkpoint(tmp_path / "theirs" if linked else target, {"SKILL.md": b"x", "evals/a": b"y"})
+    if linked:
+        target.parent.mkdir()
+        target.symlink_to(theirs)
+    asked = serve("install-skill", target.parent)
+    refused(asked, "confirmation_required")
+    assert files_in(target) == {"SKILL.md", "evals/a"} and asked.json["replaces"] == str(target)
+    replaced = done(serve(*shlex.split(asked.json["next"])[2:]))
+    assert files_in(Path(replaced["kept_in"])) == {"SKILL.md", "evals/a"}
+    assert [*target.parent.iterdir()] == [target] and skills_ref.validate(target) == []
+    assert not (target / "evals").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "variables", "folder"),
+    [
+        ("--agent Codex", {}, "home/.agents/skills"),
+        ("--agent cursor --project", {}, ".agents/skills"),
+        ("--project", {"CLAUDE_CONFIG_DIR": "work"}, ".claude/skills"),
+        ("", {"CLAUDE_CONFIG_DIR": "work"}, "work/skills"),
+        ("--agent opencode", {"XDG_CONFIG_HOME": "config"}, "config/opencode/skills"),
+    ],
+)
+def test_install_skill_knows_the_agents_folders(words, variables, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, value in {"HOME": "home", **variables}.items():
+        monkeypatch.setenv(name, str(tmp_path / value))
+    done(serve("install-skill", *words.split()))
+    assert [*tmp_path.rglob("SKILL.md")] == [tmp_path / folder / SKILL_NAME / "SKILL.md"]
+    refused(serve("install-skill", "elsewhere", "--agent", "codex"), "usage")
 
 
 def test_the_validator_can_fail_and_the_skill_is_short(copied):
@@ -205,7 +288,10 @@ def test_the_requirements_agree_everywhere():
 
     scripts = list(CHECKOUT.glob("scripts/*.py"))
     assert len(scripts) == 5
-    assert listed(r"(?s)\ndependencies = \[(.*?)\]", CHECKOUT / "pyproject.toml") == packages.REQUIREMENTS
+    assert listed(r"(?s)\ndependencies = \[(.*?)\]", CHECKOUT / "pyproject.toml") == (
+        *packages.REQUIREMENTS,
+        completion.REQUIREMENT,
+    )
     for script in scripts:
         header = r'(?s)# /// script\n# requires-python = ">=3.10"\n# dependencies = \[(.*?)\]\n# ///\n'
         assert listed(header, script) == packages.REQUIREMENTS

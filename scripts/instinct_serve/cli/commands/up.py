@@ -29,7 +29,11 @@ EXAMPLES = (
     "up openai/gpt-oss-120b --gpus 4-7 --expose -- --max-num-seqs 64",
     "up --plan plan.json --yes --timeout 100",
 )
-_ASKING = {"prune": ("removed", "Remove these?"), "apply": ("changed", "Apply this?")}
+_ASKING = {
+    "prune": ("removed", "Remove these?"),
+    "apply": ("changed", "Apply this?"),
+    "install-skill": ("changed", "Replace it?"),
+}
 _WITH_A_SAVED_PLAN = ("--yes", "-y", "--no-retry", "--offline", "--force", "--replace")
 _WITH_A_SAVED_PLAN_AND_A_VALUE = ("--plan", "--timeout", "--host", "--ssh-config", "--ssh-backend")
 
@@ -75,7 +79,7 @@ def confirm(verb: str, shown: dict[str, Any], options: argparse.Namespace, draw:
     """Raises unless the answer is yes."""
     done, question = _ASKING.get(verb, ("launched", "Launch this?"))
     if not (options.yes or (sys.stdin.isatty() and sys.stderr.isatty())):
-        words = agreed(options.argv, options.as_text or verb == "prune", yes=True)
+        words = agreed(options.argv, options.as_text or verb in ("prune", "install-skill"), yes=True)
         message, fix = f"Nothing was {done}: this needs a yes.", "Check what is shown, then add --yes."
         raise Refusal("confirmation_required", message, fix, **shown, next=invocation.command(verb, *words))
     draw()
