@@ -6,6 +6,7 @@ import builtins
 import copy
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -74,11 +75,12 @@ class Client:
 
     def plan(self, request: Request) -> Plan:
         """Decide everything and change nothing."""
-        if request.replace and request.gpu is None:
+        request = request.reached_by(self.access)
+        if request.replace and self._is_at_hand(request):
             self._connect(self.targets)
             from instinct_serve.serving.changes import plan_replace
 
-            plan, facts = plan_replace(request.reached_by(self.access), self.targets, self._connections)
+            plan, facts = plan_replace(request, self.targets, self._connections)
         else:
             plan, facts = self._decide(request)
         from instinct_serve.speed_notes import with_speed_notes
@@ -226,8 +228,8 @@ class Client:
         return prune(found, self._connections, remove=True) if listed["unused"] and confirm(listed) else listed
 
     def export(self, request: Request, tool: str) -> Export:
-        """The plan as a file for `compose` or `kubernetes`."""
-        plan, facts = self._decide(request)
+        """The plan as a file for `compose`, `kubernetes` or `slurm`."""
+        plan, facts = self._decide(replace(request, runtime=request.runtime or tool) if tool == "slurm" else request)
         from instinct_serve.runtimes.exports import export
 
         return export(plan, tool, any(plan.spec.model in one.checkpoints for one in facts.hosts))
@@ -333,14 +335,19 @@ class Client:
         return other
 
     def _decide(self, request: Request, how: Callable[[Request, Facts], Plan] | None = None) -> tuple[Plan, Facts]:
-        self._refuse_both(request.gpu)
-        targets = self._connect(self.targets if request.gpu is None else ())
+        request = request.reached_by(self.access)
+        self._refuse_both(request.gpu if request.describes_hardware else None)
+        targets = self._connect(self.targets if self._is_at_hand(request) else ())
         from instinct_serve.gather import Gatherer, completed
         from instinct_serve.planning.decide import decide
 
-        request = completed(request.reached_by(self.access), targets)
+        request = completed(request, targets)
         gatherer = Gatherer(request, targets, self._connections)
         return gatherer.answer(lambda facts: (how or decide)(request, facts)), gatherer.facts
+
+    def _is_at_hand(self, request: Request) -> bool:
+        is_cluster = request.runtime == "slurm" and (self.targets[0].host or shutil.which("sbatch"))
+        return request.gpu is None or bool(is_cluster)
 
     def _resume(self, plan: Plan, saved_at: float | None = None, replacing: bool = False) -> Plan:
         own = [node.target for node in plan.nodes if node.target]
@@ -377,6 +384,10 @@ class Client:
         if report.errors and not plan.placement.already_running:
             first, errors = report.errors[0], [error.to_json() for error in report.errors]
             raise first.refusal(**plan.to_dict(), ready=False, errors=errors)
+        if plan.nodes[0].batch and facts.hosts and not plan.placement.already_running:
+            from instinct_serve.runtimes.slurm.trial import tried
+
+            plan = tried(plan, facts, self._connections.to(facts.hosts[0].target))
         self._decided = (plan, facts, time.monotonic()) if facts.hosts else None
         return plan
 

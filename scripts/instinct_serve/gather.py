@@ -1,6 +1,7 @@
 """Gather the facts: the hosts, the recipes and the checkpoints, all at the same time. Nothing is changed."""
 
 import os
+import posixpath
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import closing, nullcontext
@@ -22,6 +23,7 @@ from instinct_serve.models.hub import load_client
 from instinct_serve.models.names import DEFAULT_MODEL, is_folder
 from instinct_serve.models.sources import from_host, from_hub, load_checkpoint
 from instinct_serve.models.token import hub_token
+from instinct_serve.planning.batch import SLURM
 from instinct_serve.planning.companions import companions_of
 from instinct_serve.planning.config_file import with_config
 from instinct_serve.planning.explain import with_suggestions
@@ -31,6 +33,7 @@ from instinct_serve.planning.plan import Plan
 from instinct_serve.planning.request import Request, checked, typed
 from instinct_serve.planning.reservations import own_reservations
 from instinct_serve.recipes.catalog import load_catalog
+from instinct_serve.recipes.references import is_image_path
 from instinct_serve.runtimes import inspect_host
 from instinct_serve.working_folder import from_working_folder
 
@@ -59,6 +62,8 @@ def completed(request: Request, targets: Sequence[Target], connections: Connecti
         if refusal.code != "model_not_found":
             raise
         raise with_suggestions(refusal, load_catalog(offline=True), request.model) from None
+    if request.runtime == SLURM:
+        request = _with_whole_paths(request, targets)
     if any(target.host for target in targets):
         return request
     request = from_working_folder(request)
@@ -66,6 +71,21 @@ def completed(request: Request, targets: Sequence[Target], connections: Connecti
         # An engine reads a relative path as a volume's name, and a saved plan may be launched from another folder.
         return replace(request, hf_cache=os.path.abspath(request.hf_cache))
     return request
+
+
+def _with_whole_paths(request: Request, targets: Sequence[Target]) -> Request:
+    """A job runs in another folder, and a saved plan may be launched from one."""
+    image = request.image if request.image and is_image_path(request.image) else None
+    folder = os.getcwd() if not any(target.host for target in targets) else "~"
+
+    def whole(path: str) -> str:
+        return posixpath.normpath(path if path.startswith("~/") else posixpath.join(folder, path))
+
+    return replace(
+        request,
+        image=whole(image) if image else request.image,
+        image_dir=request.image_dir and whole(request.image_dir),
+    )
 
 
 def inspect_hosts(
@@ -115,7 +135,9 @@ class Gatherer:
             self._on_host(request.model, targets[0])
         self._start_reading(request.model)
         hosts = inspect_hosts(targets, connections, request.hf_cache, request.model, request.access)
-        has_gpus = all(one.host.gpus for one in hosts)  # otherwise the refusal need not wait for a sync
+        has_gpus = all(
+            one.host.gpus or one.host.node_kinds for one in hosts
+        )  # otherwise the refusal need not wait for a sync
         known = catalog.result() if has_gpus else Facts().catalog
         self.facts = Facts(hosts, known, remembered_fixes(), has_token=hub_token() is not None)
         if with_recipes and any(own_reservations(one.host) for one in hosts):

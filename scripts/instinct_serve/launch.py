@@ -7,7 +7,7 @@ from typing import TypedDict
 from instinct_serve.hosts.target import Target
 from instinct_serve.planning.fixes import Fix
 from instinct_serve.planning.plan import Plan
-from instinct_serve.runtimes.seam import Job
+from instinct_serve.runtimes.seam import Allocation, Job
 
 
 class Checks(TypedDict, total=False):
@@ -64,6 +64,14 @@ class Launch:
     @property
     def targets(self) -> list[Target]:
         return [node.target or Target() for node in self.plan.nodes]
+
+    def located(self, given: Allocation) -> "Launch":
+        """With the job, the node and the port that a scheduler has given it."""
+        if not given.job_id:
+            return self
+        node = replace(self.plan.nodes[0], address=given.address)
+        plan = self.plan.with_placement(nodes=(node,), port=given.port or self.plan.placement.port)
+        return replace(self, plan=plan, jobs=(replace(self.jobs[0], slurm_id=given.job_id, node=given.node),))
 
     def with_targets(self, targets: Sequence[Target]) -> "Launch":
         nodes = tuple(replace(node, target=target) for node, target in zip(self.plan.nodes, targets, strict=True))

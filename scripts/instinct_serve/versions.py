@@ -13,6 +13,9 @@ def parse_version(text: str) -> Version | None:
 
 def image_version(image: str) -> Version | None:
     """The vLLM version that an image's tag states. `latest`, `nightly` and model tags state none."""
+    if image.startswith(("/", "~/")):  # a file or folder: only its name can tell, and it may hold ROCm's version too
+        named = re.search(r"(?:vllm[_-]?v?|[_:-]v)(0\.\d+\.\d+)", image.rpartition("/")[2])
+        return parse_version(named[1]) if named else None
     tag = image.partition("@")[0].rpartition("/")[2].partition(":")[2]
     if named := re.search(r"vllm[_-]?(\d+\.\d+(?:\.\d+)?)", tag):
         return parse_version(named[1])

@@ -11,7 +11,7 @@ from rig import cli, cpu_vllm, rootfs, scripted
 from rig.cache import CACHE, cached
 from rig.cluster import Cluster
 from rig.gpus import Gpus
-from rig.host import USERS, wait_until
+from rig.host import USERS, GpuHost, wait_until
 from rig.needs import need_program, need_rig
 
 USER = "member"
@@ -74,6 +74,9 @@ class Slurm:
 
     def admin(self, *argv: object) -> str:
         return self.login.output(*argv)
+
+    def node(self, name: str) -> GpuHost:
+        return next(node for node in self.nodes if node.alias == name)
 
     def jobs(self) -> list[str]:
         """The ids of USER's jobs that wait or run."""

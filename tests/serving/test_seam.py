@@ -8,6 +8,7 @@ import pytest
 
 from rig import installed, scripted
 from rig.host import wait_until
+from rig.slurm import scripted_sandbox
 from serving.support import MODEL, NAME, User, differences, job_processes, pasted
 
 OOM_IN_CAPTURE = {
@@ -57,7 +58,12 @@ def _process(request):
     return Site("process", User(host, "openssh", "member").with_cached_model(), ["--runtime", "process"])
 
 
-SITES = {"docker": _docker, "podman": _podman, "process": _process}
+def _slurm(request):
+    user = User(request.getfixturevalue("slurm").login, "openssh", "member").with_cached_model()
+    return Site("slurm", user, ["--runtime", "slurm", "--image", scripted_sandbox()])
+
+
+SITES = {"docker": _docker, "podman": _podman, "process": _process, "slurm": _slurm}
 pytestmark = pytest.mark.rig
 
 

@@ -91,12 +91,20 @@ def add_plan_arguments(parser: argparse.ArgumentParser, hardware: bool, default_
     add("--no-compile-cache", action="store_true", help="do not keep vLLM's compile cache on the host")
     add("--replace", action="store_true", help="replace your own launch that has this name, --port or --gpus")
     add("--force", action="store_true", help="try what is expected to fail")
-    if hardware:
-        add("--gpu", metavar="NAME", help="plan for a GPU that is not at hand, such as mi300x")
-        add("--gpu-count", type=positive_int, metavar="N", help="with --gpu: GPUs in each node (default: 1)")
-        add("--nodes", type=positive_int, metavar="N", help="with --gpu: number of nodes (default: 1)")
+    add = parser.add_argument_group("Slurm (--runtime slurm; --host is the login node)").add_argument
+    add("--partition", type=one_line, metavar="NAME", help="default: the default one, or the only one with such GPUs")
+    add("--account", type=one_line, metavar="NAME", help="the account to charge")
+    add("--time", type=one_line, metavar="LIMIT", help="such as 6h or 1-12:00:00 (default: 4h)")
+    add("--sbatch", action="append", default=[], metavar="OPTION", help="another option, as in --sbatch=--qos=high")
+    add("--module", action="append", default=[], metavar="NAME", help="load this before Apptainer runs")
+    add("--image-dir", type=one_line, metavar="DIR", help="where images are converted and kept")
+    add = parser.add_argument if hardware else add
+    which = "that is not at hand, or " * hardware
+    add("--gpu", metavar="NAME", help=f"a GPU {which}that Slurm does not name, such as mi300x")
+    add("--gpu-count", type=positive_int, metavar="N", help="GPUs in each node, with --gpu or Slurm")
+    add("--nodes", type=positive_int, metavar="N", help="number of nodes, with --gpu or Slurm")
     add_host_arguments(parser, several=True)
-    parser.set_defaults(vllm_args=[])
+    parser.set_defaults(vllm_args=[], may_describe_hardware=hardware)
 
 
 def client_for(options: argparse.Namespace, hosts_elsewhere: bool = False) -> Client:
@@ -111,6 +119,9 @@ def client_for(options: argparse.Namespace, hosts_elsewhere: bool = False) -> Cl
 def request_of(options: argparse.Namespace) -> "Request":
     from instinct_serve.planning.request import Request
 
+    if options.gpu is not None and not (options.may_describe_hardware or options.runtime == "slurm"):
+        message = "This command works on the host's own GPUs; it takes --gpu only with --runtime slurm."
+        raise Refusal("usage", message, fix="Choose GPUs with --gpus 0,1, or use `plan` with --gpu.")
     given = {field.name: getattr(options, field.name) for field in fields(Request) if hasattr(options, field.name)}
     pairs = [pair.lstrip().partition("=") for pair in options.env]
     env = {name: None for name, _, _ in pairs} | {name: value for name, equals, value in pairs if equals}

@@ -68,7 +68,7 @@ def access_of(status: "Status") -> Access:
         tools_enabled=is_on(plan.spec.arguments, "--enable-auto-tool-choice"),
         tools_parsed=launch.checks.get("tool_call_parsed"),
         route=Route(head, far.hostname or "", plan.placement.port) if head.host else None,
-        exposed=not ipaddress.ip_address(plan.spec.address).is_loopback,
+        exposed=not (ipaddress.ip_address(plan.spec.address).is_loopback or (head.host and plan.nodes[0].batch)),
         task="completion" if task == "chat" and not launch.checks.get("chat", True) else task,
         vllm_version=image_version(plan.spec.image),
     )

@@ -12,6 +12,7 @@ from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.target import Target
 from instinct_serve.launch import Launch
 from instinct_serve.models.settings import settings_from
+from instinct_serve.planning.batch import Batch
 from instinct_serve.planning.binds import Bind
 from instinct_serve.planning.lora_modules import adapters_in
 from instinct_serve.planning.plan import Explanation, KnownFault, Node, Placement, Plan, ServerSpec
@@ -31,8 +32,10 @@ _KEYS: dict[type, str] = {
     "goal enable disable request differences downtime_s downtime_basis warnings changes known_faults",
     KnownFault: "id symptom what fix source sure",
     Node: "gpus target owner qualify_image=lacks_image render_nodes hip_indices groups hub_cache state_folder "
-    "model_mount address interface rdma_devices rocr_devices",
-    Job: "id claimed engine_start download_bytes container",
+    "model_mount address interface rdma_devices rocr_devices batch",
+    Batch: "product gpus nodes node_gpus partition account minutes cpus memory_gb gpu_type constraint options modules "
+    "image_dir",
+    Job: "id claimed engine_start download_bytes container slurm_id node",
     Argument: "flag values origin",
     Change: "what why",
     Hardware: "product gfx vram_gb",
@@ -40,6 +43,7 @@ _KEYS: dict[type, str] = {
 }
 _HOLDS = {"jobs": Job, "arguments": Argument, "changes": Change, "hardware": Hardware, "nodes": Node, "target": Target}
 _HOLDS |= {"known_faults": KnownFault, "mounts": Bind}
+_HOLDS |= {"batch": Batch}
 _PARTS = {"spec": ServerSpec, "placement": Placement, "explanation": Explanation}
 
 

@@ -20,6 +20,7 @@ from instinct_serve.hosts.target import BACKENDS, Target, normalise_host
 from instinct_serve.models.names import normalize_model
 from instinct_serve.models.settings import settings_from
 from instinct_serve.planning import request
+from instinct_serve.planning.batch import SLURM, Batch, check_batch
 from instinct_serve.planning.binds import read_bind
 from instinct_serve.planning.container import arguments_of
 from instinct_serve.planning.plan import (
@@ -32,13 +33,24 @@ from instinct_serve.planning.plan import (
     Plan,
     ServerSpec,
 )
-from instinct_serve.recipes.references import is_image_reference
+from instinct_serve.recipes.references import is_image_path, is_image_reference
 from instinct_serve.user_text import fault_among
 
 MOST_BYTES = 2**20
 _FROM_THE_RANK = ("--nnodes", "--node-rank", "--master-port", "--host", "--port")
 # What `plan` and `up` print beside a plan, so that their output can be launched too.
-_PRINTED_BESIDE = ("next", "file", "origins", "already_running", "error", "errors", "ready", "add_flags")
+_PRINTED_BESIDE = (
+    "gpu_hours",
+    "expected_start",
+    "next",
+    "file",
+    "origins",
+    "already_running",
+    "error",
+    "errors",
+    "ready",
+    "add_flags",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,7 @@ class _Node:
     host: _Host | None = None
     address: str = ""
     interface: str = ""
+    slurm: Batch | None = None
     command: str = ""  # for reading: it is never run
 
 
@@ -217,7 +230,9 @@ def _arguments(saved: _Plan) -> Arguments:
 
 def _origin(saved: _Plan, key: str, *words: str) -> str:
     """`command` shows the plan as it was made, so whatever it lacks was edited in, and is the user's own."""
-    is_ours = key not in saved.chosen_by_user and f" {shlex.join(words)} " in f"{saved.command} "
+    is_ours = key not in saved.chosen_by_user and any(
+        f" {shlex.join(words)}{end}" in f"{saved.command} " for end in " \n"
+    )
     return f"{'speed: ' * (key in saved.only_for_speed)}saved plan" if is_ours else request.USER
 
 
@@ -230,7 +245,7 @@ def _node(saved: _Node) -> Node:
         target = Target() if is_here else Target(normalise_host(host.address, {}), host.ssh_config, host.ssh_backend)
     if len(set(saved.gpus)) < len(saved.gpus) or min(saved.gpus, default=-1) < 0:
         raise ValueError("gpus is not a list of different numbers from 0")
-    return Node(saved.gpus, target, interface=saved.interface)
+    return Node(saved.gpus, target, interface=saved.interface, batch=saved.slurm)
 
 
 def _check_agreement(plan: Plan, saved: _Plan, given: Arguments) -> None:
@@ -239,7 +254,12 @@ def _check_agreement(plan: Plan, saved: _Plan, given: Arguments) -> None:
     for kind, size in {"tensor": spec.tp, "pipeline": spec.pp, "data": spec.dp}.items():
         if getattr(saved, f"{kind}_parallel_size") not in (None, size):
             raise ValueError(f"{kind}_parallel_size differs from --{kind}-parallel-size in vllm_args")
-    if any(len(node.gpus) * len(plan.nodes) != spec.tp * spec.pp * spec.dp for node in plan.nodes):
+    if bool(batch := head.batch) != (plan.runtime == SLURM) or (batch and batch.gpus != len(head.gpus)):
+        raise ValueError("slurm does not match runtime and gpus")
+    if any(
+        len(node.gpus) * (batch.nodes if batch else len(plan.nodes)) != spec.tp * spec.pp * spec.dp
+        for node in plan.nodes
+    ):
         raise ValueError("the number of gpus does not match the parallel sizes in vllm_args")
     if (head.gpus, head.target) != (plan.nodes[0].gpus, plan.nodes[0].target):
         raise ValueError("gpus or host differs from the first of nodes")
@@ -275,7 +295,11 @@ def _check_agreement(plan: Plan, saved: _Plan, given: Arguments) -> None:
 
 def _check_like_flags(plan: Plan) -> None:
     spec = plan.spec
-    if not is_image_reference(spec.image):
+    if batch := plan.nodes[0].batch:
+        check_batch(batch)
+        if spec.expose != "0.0.0.0" or spec.memory_gb or spec.restart == "always":
+            raise ValueError("a Slurm job needs expose 0.0.0.0, and can have neither memory_gb nor restart always")
+    if not (is_image_reference(spec.image) or (batch and is_image_path(spec.image))):
         raise ValueError("image is not an image reference")
     if normalize_model(spec.model) != spec.model:
         raise ValueError("model_id is not a Hub id or a folder")

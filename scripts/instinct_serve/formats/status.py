@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Status:
     restarts: int = 0
     last_crash: Mapping[str, Any] | None = None
     metrics: Mapping[str, Any] | None = None
+    time_left_s: int | None = None  # of a Slurm job
     needs_wait: bool = False  # it has failed, and `wait` has yet to clean up or try again
 
     @property
@@ -52,6 +54,12 @@ class Status:
     @property
     def base_url(self) -> str:
         plan = self.launch.plan
+        if plan.nodes[0].batch:  # a compute node is within reach only from inside its cluster
+            return (
+                f"http://{LOOPBACK}:{plan.placement.port}/v1"
+                if self.launch.targets[0].host
+                else f"{host_origin(plan)}/v1"
+            )
         return base_url_of(self.launch.targets[0], plan.spec.address, plan.placement.port)
 
     @property
@@ -78,6 +86,9 @@ class Status:
             **({"memory_gb": plan.spec.memory_gb} if plan.spec.memory_gb else {}),
             **({"task": plan.spec.task} if plan.spec.task != "chat" else {}),
         }
+        if plan.nodes[0].batch:
+            job = self.launch.jobs[0]
+            place |= {"job_id": job.slurm_id or None, "node": job.node or None, "time_left_s": self.time_left_s}
         vitals: dict[str, Any] = {"health": self.health, "restarts": self.restarts, "metrics": self.metrics}
         vitals |= {"last_crash": self.last_crash} if self.last_crash else {}
         vitals |= {"advice": said} if self.metrics and (said := advice(self.metrics)) else {}
@@ -89,7 +100,7 @@ class Status:
         launch, plan = self.launch, self.launch.plan
         result = self.to_row() | {
             "served_model_name": self.served_model_name,
-            "base_url": self.base_url,
+            "base_url": None if plan.nodes[0].batch and not plan.nodes[0].address else self.base_url,
             "api_key": None if self.error else self.api_key,
             "tensor_parallel_size": plan.spec.tp,
             "max_model_len": launch.checks.get("max_model_len") or plan.explanation.max_model_len,
@@ -122,12 +133,12 @@ class Status:
         }
 
     def _ready(self) -> dict[str, Any]:
-        plan, checks, head = self.launch.plan, self.launch.checks, self.launch.targets[0]
+        plan, checks = self.launch.plan, self.launch.checks
         fit, warnings = plan.explanation.fit or {}, [*self.warnings, *checks.get("warnings", ())]
         if 0 < (checks.get("logged_gb") or 0) < _LEAST_SHARE_OF_PREDICTED * fit.get("remaining_for_kv_gb", 0):
             warnings.append("vLLM has much less KV cache than predicted, so fewer requests fit at once than planned.")
         return {
-            **({"tunnel": tunnel_to(head, plan.spec.address, plan.placement.port)} if head.host else {}),
+            **self._tunnel(),
             **_picked(checks, "answer", "tool_call_parsed", "checks", "verified_tokens"),
             "kv_cache": {
                 "predicted_gb": fit.get("remaining_for_kv_gb") if fit.get("kv_cache_tokens") != 0 else None,
@@ -147,6 +158,14 @@ class Status:
         chat, most = self.launch.checks.get("chat", True), min(512, (plan.explanation.max_model_len or 1024) // 2)
         prompt = {"messages": [{"role": "user", "content": "Hello"}]} if chat else {"prompt": "Hello"}
         return f"/v1/{'chat/' if chat else ''}completions", {**prompt, "max_tokens": most}
+
+    def _tunnel(self) -> dict[str, str]:
+        plan, head = self.launch.plan, self.launch.targets[0]
+        node = plan.nodes[0]
+        if node.batch:  # on a login node, too, the user's own machine is another
+            login = head if head.host else Target(f"{node.owner}@{socket.gethostname()}")
+            return {"tunnel": tunnel_to(login, node.address, plan.placement.port)}
+        return {"tunnel": tunnel_to(head, plan.spec.address, plan.placement.port)} if head.host else {}
 
     def _curl(self) -> str:
         """Runs as printed on the user's machine. printf is built into the shell, so no process list shows the key."""

@@ -15,7 +15,7 @@ _NO_TRANSLATION = {"iommu=pt", "iommu.passthrough=1", "iommu=off", "amd_iommu=of
 
 def validate(host: Host, needs: Needs) -> Report:
     findings = [
-        *_gpus(host, needs),
+        *(_gpus(host, needs) if host.node_kinds is None else ()),
         *host.engine.findings,
         *_image_format(host, needs),
         *_image_space(host, needs),
@@ -34,8 +34,12 @@ def gpu_refusal(host: Host) -> Refusal | None:
 
 
 def refuse_without_gpus(*hosts: Host) -> None:
-    if refusal := next(filter(None, map(gpu_refusal, hosts)), None):
-        raise refusal
+    """A login node needs none, but it needs its Slurm."""
+    for host in hosts:
+        if host.node_kinds is not None and host.engine.findings:
+            raise host.engine.findings[0].refusal()
+        if host.node_kinds is None and (refusal := gpu_refusal(host)):
+            raise refusal
 
 
 def _gpus(host: Host, needs: Needs) -> Iterator[Finding]:
@@ -110,7 +114,7 @@ def _cache(host: Host, needs: Needs) -> Iterator[Finding]:
         yield finding("cannot be a folder: a file or a dangling link is in its way.", "Give --hf-cache a folder.", True)
     elif not host.hub_cache_writable and (needs.download_gb or needs.image is None):
         # A container that runs as root can write where its user cannot.
-        blocks = host.engine.rootless and needs.download_gb > 0
+        blocks = (host.engine.rootless or host.node_kinds is not None) and needs.download_gb > 0
         yield finding(f"cannot be written by {host.user}.", "Give --hf-cache a folder of your own.", blocks)
     elif host.hub_cache_state == "absent" and host.hub_cache_chosen:
         yield finding("does not exist yet, so it holds no model.", "If it should, check --hf-cache.", False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.findings import Finding
+from instinct_serve.hosts.partitions import NodeKind
 from instinct_serve.versions import parse_version
 
 RUNTIMES = ("docker", "podman", "process", "slurm")
@@ -179,6 +180,7 @@ class Host:
     selinux_blocks_devices: bool = False
     runtimes: tuple[str, ...] = ()  # those whose program is on the PATH
     has_sudo: bool = False
+    node_kinds: tuple[NodeKind, ...] | None = None  # of a login node, when Slurm is the runtime
     vllm: Installed | None = None  # read only for a plain process
     proxies: Mapping[str, bool] = field(default_factory=dict)  # each variable in lower case: is it on loopback?
 

@@ -18,6 +18,12 @@ def no_gpu(host: Host) -> Finding | None:
     """Why the host shows no Instinct GPU."""
     if host.gpus:
         return None
+    if host.node_kinds is not None:
+        kinds = (f"{one.partition} has {one.gpus} {one.hardware.product}" for one in host.node_kinds if one.hardware)
+        offer = ", ".join(list(dict.fromkeys(kinds))[:12]) or "Slurm names no Instinct GPU"
+        message = f"{host.label} is a login node, and the GPUs are its jobs'. In each node, {offer}."
+        fix = "`plan` and `up` ask Slurm. For `models` and `size`, give --gpu NAME --gpu-count N in place of --host"
+        return Finding("driver", message, f"{fix} and --runtime.", "no_gpu_visible", True)
     driver = host.driver
     # Access is not the cause when all that is there could be identified, and none of it is an Instinct.
     if driver.denied and (driver.on_pci_bus or not driver.other_gpus):

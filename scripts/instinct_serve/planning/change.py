@@ -6,6 +6,7 @@ from typing import Any
 
 from instinct_serve.arguments import ACCUMULATING, Argument, Arguments
 from instinct_serve.changes import Change
+from instinct_serve.planning.batch_sizing import in_same_job
 from instinct_serve.planning.plan import API_KEY, Plan
 from instinct_serve.planning.request import USER, Request
 
@@ -27,7 +28,7 @@ class Running:
 def inheriting(request: Request, running: Plan) -> Request:
     """What `up --replace` keeps unless told otherwise: how clients reach it, and with no model named, the model."""
     spec = running.spec
-    request = request.reached_by(running.access)
+    request = in_same_job(request.reached_by(running.access), running)
     if not request.model:
         image, cache = request.image or chosen_image(running), request.hf_cache or spec.hf_cache
         request = replace(request, model=spec.model, name=request.name or running.name, image=image, hf_cache=cache)
@@ -99,7 +100,7 @@ def _name(argument: Argument) -> str:
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    spec, about = plan.spec, plan.explanation
+    spec, about, batch = plan.spec, plan.explanation, plan.nodes[0].batch
     ours = {
         "model_id": spec.model,
         "image": spec.image,
@@ -114,6 +115,9 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "--memory": spec.memory_gb,
         "--task": spec.task if spec.task != "chat" else None,
         "--mount": sorted(spec.named_mounts),
+        "--module": batch and list(batch.modules),
+        "--image-dir": batch and batch.image_dir,
+        "slurm": batch and " ".join(batch.sbatch_options),
         "--goal": about.goal,
         "--enable": list(about.enable),
         "--disable": list(about.disable),

@@ -9,6 +9,7 @@ from instinct_serve.arguments import Argument, Arguments, render, value_of
 from instinct_serve.files import bundled, source
 from instinct_serve.hosts.facts import ENGINES
 from instinct_serve.models.names import is_folder
+from instinct_serve.planning.batch import SLURM
 from instinct_serve.planning.plan import API_KEY, LOOPBACK, Node, Plan
 from instinct_serve.planning.reservations import LABEL_FORMAT, PREFIX
 from instinct_serve.recipes.references import is_stable_release
@@ -102,7 +103,9 @@ def url_host(address: str) -> str:
 
 
 def host_origin(plan: Plan) -> str:
-    """The API's address as its own host sees it."""
+    """The API's address as its own host sees it; for a job, as the login node does."""
+    if plan.runtime == SLURM:
+        return f"http://{plan.nodes[0].address or 'NODE'}:{plan.placement.port}"
     address = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(plan.spec.address, plan.spec.address)
     return f"http://{url_host(address)}:{plan.placement.port}"
 
@@ -186,6 +189,8 @@ def _labels(plan: Plan, rank: int) -> dict[str, str]:
         labels["memory-mib"] = str(round(plan.spec.memory_gb * 1024))
     if plan.spec.named_mounts:
         labels["mounts"] = json.dumps(plan.spec.named_mounts)
+    if node.batch:
+        labels["slurm"] = json.dumps(node.batch.to_json())
     if plan.spec.vllm:
         labels["vllm"] = plan.spec.vllm
     if plan.spec.expose:

@@ -13,6 +13,9 @@ from instinct_serve.models.checkpoint import Unreadable
 from instinct_serve.models.config import Shape
 from instinct_serve.models.names import is_folder, quantized_ids
 from instinct_serve.planning.adapters import adapters_for
+from instinct_serve.planning.batch import SLURM
+from instinct_serve.planning.batch_place import with_own_port
+from instinct_serve.planning.batch_sizing import draft_job
 from instinct_serve.planning.companions import companions_of, read_draft
 from instinct_serve.planning.draft import draft_plan
 from instinct_serve.planning.explain import (
@@ -47,7 +50,9 @@ _GROUP_STAYS_DOWN = "A group does not come back after a crash or a reboot."
 
 
 def decide(request: Request, facts: Facts) -> Plan:
-    if request.gpu is not None:
+    if request.runtime == SLURM and not facts.hosts:
+        return with_own_port(draft_job(request, None, lambda asked, pool: _draft(asked, facts, pool)))
+    if request.gpu is not None and request.describes_hardware:
         count, cache = len(request.gpus or ()) or request.gpu_count or 1, request.hf_cache
         plan = _draft(request, facts, Pool(named_hardware(request.gpu), count, count, request.nodes or 1))
         unseen = f"{cache} is taken to hold the models--* folders. If they lie in its hub/, name that."
@@ -122,6 +127,12 @@ def _as_asked(recorded: Plan, request: Request) -> Plan:
 
 def _draft_on_hosts(request: Request, facts: Facts, leaving: Sequence[str]) -> Plan:
     hosts = [one.host for one in facts.hosts]
+    if request.runtime == SLURM:
+        if len(hosts) > 1:
+            raise Refusal(
+                "usage", "With Slurm, --host is the one login node.", fix="Ask for several nodes with --nodes."
+            )
+        return draft_job(request, hosts[0], lambda asked, pool: _draft(asked, facts, pool))
     pool = pool_of(hosts, request.gpus, leaving, request.force, request.memory)
     if not (left := forced_slice(request, hosts, leaving)):
         return _draft(request, facts, pool)
@@ -148,7 +159,9 @@ def _draft(request: Request, facts: Facts, pool: Pool) -> Plan:
         _refuse_beyond_native(chosen)
         chosen = chosen if chosen.works else _substitute(chosen, request, facts, pool)
     plan = for_runtime(with_files(draft_plan(chosen, request, pool), facts), facts)
-    plan = plan.noting(_GROUP_STAYS_DOWN if plan.is_group and request.restart != "no" else None)
+    plan = plan.noting(
+        _GROUP_STAYS_DOWN if plan.is_group and request.restart != "no" and request.runtime != SLURM else None
+    )
     return plan.with_explanation(warnings=(*facts.catalog.warnings, *plan.explanation.warnings))
 
 

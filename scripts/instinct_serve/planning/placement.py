@@ -8,6 +8,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.hosts.facts import Engine, Gpu, Host
 from instinct_serve.hosts.images import has_image
 from instinct_serve.hosts.visibility import ROCR
+from instinct_serve.planning.batch_place import login_node, refuse_other_job, with_own_port
 from instinct_serve.planning.container import INNER_COMPILE_CACHE, INNER_HUB_CACHE
 from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.network import group_warnings, join_nodes
@@ -23,6 +24,11 @@ def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) 
     wanted, head = plan.placement, hosts[0].host
     _refuse_if_overtaken(wanted, hosts)
     taken = [occupancy(one.host, wanted.replaces) for one in hosts]
+    if head.node_kinds is not None:
+        name, renamed = _name(plan, taken)
+        job = plan.with_placement(nodes=(login_node(plan, hosts[0]),), name=name, already_running="")
+        refuse_other_job(job, hosts[0])
+        return with_own_port(job).noting(_wider_mount(job, job.nodes[0]), renamed)
     nodes = tuple(_node(plan, one, _gpus(plan, node, one.host)) for node, one in zip(plan.nodes, hosts, strict=True))
     if plan.is_group:
         nodes = join_nodes(nodes, [one.host for one in hosts], interface or plan.nodes[0].interface or None)
@@ -54,7 +60,8 @@ def already_running(plan: Plan, hosts: Sequence[HostFacts]) -> Plan | None:
     nodes = []
     for one in hosts:
         gpus = next((held.gpus for held in own_reservations(one.host) if held.name == twin.name), twin.gpus)
-        nodes.append(_node(plan, one, [gpu for gpu in one.host.gpus if gpu.index in gpus]))
+        own = [gpu for gpu in one.host.gpus if gpu.index in gpus]
+        nodes.append(login_node(plan, one) if twin.batch else _node(plan, one, own))
     port = twin.port or plan.placement.port
     return plan.with_placement(nodes=tuple(nodes), name=twin.name, port=port, already_running=twin.identity)
 

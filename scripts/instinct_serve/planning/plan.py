@@ -11,6 +11,7 @@ from instinct_serve.changes import Change
 from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.facts import Access, Engine
 from instinct_serve.hosts.target import Target
+from instinct_serve.planning.batch import Batch
 from instinct_serve.planning.binds import Bind
 from instinct_serve.planning.lora_modules import adapters_in
 
@@ -40,6 +41,7 @@ class Node:
     interface: str = ""
     rdma_devices: tuple[str, ...] = ()
     rocr_devices: str = ""  # the list that a process inherits, within which hip_indices then count
+    batch: Batch | None = None  # under Slurm, where one Node stands for the whole job and `address` is its first node's
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,7 @@ class Plan:
         what += [f"task {spec.task}"] if spec.task != "chat" else []
         what += sorted(f"mount {bind}" for bind in spec.named_mounts)
         what += [f"vllm {spec.vllm}"] if spec.vllm else []
+        what += [[batch.shape, *batch.modules]] if (batch := self.nodes[0].batch) else []
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     def with_spec(self, **fields: Any) -> "Plan":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from instinct_serve.errors import Refusal
 from instinct_serve.hardware import Hardware
+from instinct_serve.hosts.checks import gpu_refusal
 from instinct_serve.hosts.facts import Gpu, Host
 from instinct_serve.planning.reservations import describe_taken, occupancy
 from instinct_serve.planning.slices import room_beside_slices
@@ -47,6 +48,8 @@ def free_gpus(
     host: Host, named: Sequence[int] | None, leaving: Collection[str], force: bool, memory_gb: float | None = None
 ) -> tuple[Gpu, ...]:
     """The named GPUs, or the largest set of free ones of one kind. Only named GPUs can be forced."""
+    if host.node_kinds is not None and (refusal := gpu_refusal(host)):
+        raise refusal
     taken = taken_gpus(host, leaving, memory_gb)
     if named is not None:
         return _named_gpus(host, named, {} if force else {i: taken[i] for i in named if i in taken})

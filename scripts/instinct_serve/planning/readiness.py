@@ -41,7 +41,8 @@ def readiness(plan: Plan, facts: Facts) -> Report:
 
 def refuse_download_offline(plan: Plan, facts: HostFacts) -> None:
     spec = plan.spec
-    if not has_image(facts.host, spec.image) and not names_registry(spec.image):
+    lacks_image = plan.nodes[0].lacks_image if plan.nodes[0].batch else not has_image(facts.host, spec.image)
+    if lacks_image and not names_registry(spec.image):
         missing = f"the image {spec.image}"
     elif not is_folder(spec.model) and spec.model not in facts.checkpoints:
         missing = f"the weights of {spec.model}"

@@ -15,8 +15,10 @@ from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arg
 from instinct_serve.errors import Refusal
 from instinct_serve.hosts.facts import ENGINES, RUNTIMES, Access
 from instinct_serve.models.names import normalize_model
+from instinct_serve.planning.batch import SLURM, check_words, sbatch_options, time_limit
 from instinct_serve.planning.binds import Bind, read_bind
 from instinct_serve.planning.lora_modules import MODULES, adapters_in, entries
+from instinct_serve.recipes.references import is_image_path
 from instinct_serve.user_text import SECRET_NAME, fault_among
 
 USER = "user"
@@ -24,6 +26,7 @@ UNKNOWN = "running"  # the origin of a setting that was read from a container
 TASKS = ("chat", "embed", "rerank")
 RESTARTS = ("no", "unless-stopped", "always", "on-failure")
 GOALS = ("latency", "throughput")
+SLURM_FIELDS = ("partition", "account", "time", "sbatch", "module", "image_dir")
 _MOST_GPUS = 1024
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{1,99}")
 _ADAPTER = re.compile(r"\w[\w.:/@+-]{0,99}", re.ASCII)
@@ -95,6 +98,17 @@ class Request:
     runtime: str | None = None  # Docker, or else Podman, unless one is named
     sudo: bool = False
     vllm: str | None = None  # the program, for the runtime `process`
+    partition: str | None = None  # with the rest, for the runtime `slurm`
+    account: str | None = None
+    time: str | int | None = None  # as Slurm writes it, so a number is minutes
+    sbatch: Sequence[str] = ()
+    module: Sequence[str] = ()
+    image_dir: str | None = None
+
+    @property
+    def describes_hardware(self) -> bool:
+        """Under Slurm, `gpu` only says what the login node cannot."""
+        return self.gpu is not None and self.runtime != SLURM
 
     @property
     def access(self) -> Access:
@@ -137,6 +151,8 @@ class Request:
         what += [f"task {self.task}"] if self.task not in (None, "chat") else []
         what += sorted(f"mount {bind}" for bind in self.binds)
         what += [f"runtime {self.runtime} {self.vllm}"] if self.runtime not in (None, *ENGINES) else []
+        if self.runtime == SLURM:
+            what += [[self.gpu, self.gpu_count, self.nodes, *(getattr(self, name) for name in SLURM_FIELDS)]]
         return hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]
 
     @property
@@ -183,7 +199,30 @@ def checked(request: Request) -> Request:
     check_port(request.port or 1)
     _check_numbers(request)
     check_access(request.access, request.image)
-    return request
+    return _checked_for_slurm(request)
+
+
+def _checked_for_slurm(request: Request) -> Request:
+    image = request.image and request.image.strip()
+    if request.runtime != SLURM:
+        given = [f"--{name.replace('_', '-')}" for name in SLURM_FIELDS if getattr(request, name)]
+        given += [f"{image[:120]!r} is not an image reference. An image file"] if image and is_image_path(image) else []
+        if given:
+            raise Refusal("usage", f"{given[0]} goes with --runtime slurm.", fix="Add that, or leave it out.")
+        return request
+    modules = tuple(name for words in request.module for name in words.replace(",", " ").split())
+    partition, account = (word and word.strip() for word in (request.partition, request.account))
+    for flag, words in {"--partition": [partition], "--account": [account], "--module": modules}.items():
+        check_words(flag, words)
+    return replace(
+        request,
+        image=image and image.removeprefix("docker://"),
+        partition=partition,
+        account=account,
+        time=None if request.time is None else time_limit(request.time),
+        sbatch=sbatch_options(request.sbatch),
+        module=modules,
+    )
 
 
 def _checked_adapters(lora: Mapping[str, str], raw: Arguments) -> dict[str, str]:
@@ -224,8 +263,11 @@ def _check_numbers(request: Request) -> None:
         refuse_if(not is_list, "gpus is not a list of different numbers from 0.", "Use those that `detect` shows.")
         message = f"--gpu-count {count} has no GPU {gpus[-1]}: they are numbered from 0."
         refuse_if(request.gpu and count and gpus[-1] >= count, message, "Correct --gpus, or leave one of the two out.")
-    message, fix = "--gpu-count and --nodes go with --gpu.", "Add --gpu NAME; on a host, use --gpus 0,1."
-    refuse_if(request.gpu is None and (count or request.nodes), message, fix)
+    message, fix = (
+        "--gpu-count and --nodes go with --gpu, or with --runtime slurm.",
+        "Add --gpu NAME; on a host, use --gpus 0,1.",
+    )
+    refuse_if(request.gpu is None and request.runtime != SLURM and (count or request.nodes), message, fix)
     too_many = (len(gpus or ()) or count or 1) * (request.nodes or 1) > _MOST_GPUS
     refuse_if(too_many, f"At most {_MOST_GPUS} GPUs can be planned for.", "Lower --gpu-count or --nodes.")
 

@@ -1,11 +1,15 @@
 """Who holds what on a host, and so what is free. Labels are the state that all users share."""
 
+import contextlib
+import json
 import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from instinct_serve import shapes
 from instinct_serve.hosts.facts import Container, Gpu, Host
+from instinct_serve.planning.batch import Batch
 
 LABEL_FORMAT = 1
 PREFIX = "instinct-serve."
@@ -48,6 +52,7 @@ class Reservation:
     parked: bool = False  # stopped by a change that is under way, which may bring it back
     runtime: str = ""
     sudo: bool = False
+    batch: Batch | None = None
 
     @property
     def identity(self) -> str:
@@ -98,6 +103,7 @@ def _reservation(name: str, labels: Mapping[str, str], live: bool, container: Co
         job=labels.get(JOB),
         runtime=labels.get(RUNTIME, "").removeprefix("sudo "),
         sudo=labels.get(RUNTIME, "").startswith("sudo "),
+        batch=_batch(labels.get(f"{PREFIX}slurm", "")),
         request=labels.get(f"{PREFIX}request", ""),
         also_gpus=numbers("also-gpus"),
         also_ports=numbers("also-ports"),
@@ -107,6 +113,12 @@ def _reservation(name: str, labels: Mapping[str, str], live: bool, container: Co
         created_at=container.created_at if container else math.inf,
         mounts=container.mounts if container else {key[len(MOUNT) :]: labels[key] for key in labels if MOUNT in key},
     )
+
+
+def _batch(label: str) -> Batch | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        return shapes.read(Batch, json.loads(label))
+    return None
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ def measurement_of(plan: Plan, workload: Workload, tpot_ms: float, output_tokens
 
 
 def work_in(plan: Plan, checkpoint: Checkpoint) -> Work | None:
-    return None if plan.is_group else _work(checkpoint, plan.placement.hardware, plan.spec.arguments, plan.spec.image)
+    if plan.is_group or ((batch := plan.nodes[0].batch) and batch.nodes > 1):
+        return None
+    return _work(checkpoint, plan.placement.hardware, plan.spec.arguments, plan.spec.image)
 
 
 def most_each(plan: Plan, work: Work, workload: Workload) -> int:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from instinct_serve.arguments import Argument, Arguments, find, layer, parse_arguments, render, without
 from instinct_serve.errors import Refusal
+from instinct_serve.planning.batch_sizing import in_same_job
 from instinct_serve.planning.binds import Bind
 from instinct_serve.planning.change import by_setting, chosen_image
 from instinct_serve.planning.companions import checkpoint_of, companions_of
@@ -16,7 +17,7 @@ from instinct_serve.planning.host_files import unmounted_paths, with_files
 from instinct_serve.planning.lora_modules import MODULES, entries
 from instinct_serve.planning.placement import identities, place, to_replace
 from instinct_serve.planning.plan import API_KEY, Plan
-from instinct_serve.planning.request import UNKNOWN, USER, Request
+from instinct_serve.planning.request import SLURM_FIELDS, UNKNOWN, USER, Request
 from instinct_serve.planning.slices import CACHE_BYTES, SHARE
 
 Value = TypeVar("Value")
@@ -36,6 +37,8 @@ _FIELDS = (
     "memory",
     "task",
     "vllm",
+    "nodes",
+    *SLURM_FIELDS,
 )
 _PLACE = ("port", "interface", "allow_nightly", "offline", "force", "runtime", "sudo")
 
@@ -46,7 +49,7 @@ def request_of(plan: Plan) -> Request:
     own = {name: value for name, value in spec.env.items() if spec.env_origins.get(name) == USER}
     users = [one for one in spec.arguments if one.origin == USER or (one.origin, one.key) == (UNKNOWN, MODULES)]
     derived = [SHARE] if spec.memory_gb else []
-    return Request(
+    request = Request(
         spec.model,
         tp=spec.tp,
         pp=spec.pp if plan.is_group or spec.pp > 1 else None,
@@ -70,7 +73,8 @@ def request_of(plan: Plan) -> Request:
         no_compile_cache=not spec.compile_cache,
         replace=True,
         force=plan.placement.force,
-    ).reached_by(plan.access)
+    )
+    return in_same_job(request.reached_by(plan.access), plan)
 
 
 def decide_update(running: Plan, asked: Request, unset: Sequence[str], facts: Facts) -> Plan:

@@ -14,6 +14,7 @@ from instinct_serve.recipes.gates import overrule
 from instinct_serve.recipes.profiles import profile_of
 from instinct_serve.recipes.references import (
     NIGHTLY,
+    is_image_path,
     is_image_reference,
     is_stable_release,
     on_mirror,
@@ -60,7 +61,7 @@ def choose_image(
     pin, reasons, warnings = _pin(selection, hardware)
     pin, nightly = pin and on_mirror(pin, catalog.docker_image), on_mirror(NIGHTLY, catalog.docker_image)
     if asked is not None:
-        image = users_reference(asked)
+        image = asked if is_image_path(asked) else users_reference(asked)
         reasons, warnings = [f"Your --image replaces the pinned {pin}."] if pin and pin != image else [], []
         if split_reference(image)[0] == "vllm/vllm-openai":
             warnings.append(f"{image} is vLLM's CUDA build, which finds no AMD GPU.")

@@ -18,6 +18,11 @@ def is_image_reference(text: str) -> bool:
     return len(text) <= 400 and _REFERENCE.fullmatch(text) is not None
 
 
+def is_image_path(text: str) -> bool:
+    """A .sif file or a sandbox folder, which only Apptainer runs."""
+    return "\n" not in text and (text.startswith(("/", "./", "../", "~/")) or text.endswith(".sif"))
+
+
 def users_reference(text: str) -> str:
     if not is_image_reference(text.strip()):
         raise Refusal(

@@ -1,9 +1,8 @@
-"""The only code that knows what runs vLLM: an engine's container, or a plain process."""
+"""The only code that knows what runs vLLM: an engine's container, a plain process or a Slurm job."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from instinct_serve.errors import Refusal
 from instinct_serve.files import source
 from instinct_serve.hosts.facts import ENGINES, Access, Host
 from instinct_serve.hosts.probe import probe, read_host
@@ -25,7 +24,9 @@ def inspect_host(
     """The host's own facts and its runtime's, in one round trip. The launches are those of every runtime."""
     access = access or Access()
     if access.runtime == "slurm":
-        raise Refusal("usage", "This release cannot submit to Slurm.", "In an allocation, use --runtime process.")
+        from instinct_serve.runtimes.slurm.inventory import inspect_login
+
+        return held_by("slurm", inspect_login(shell, label, hf_cache, model))
     is_process = access.runtime == "process"
     settings = {
         "ENGINES": str(access.runtime) if access.runtime in ENGINES else "podman docker",  # the last that is there
@@ -49,6 +50,10 @@ def command_of(plan: "Plan", rank: int) -> str:
     from instinct_serve.runtimes.docker import command as docker
     from instinct_serve.runtimes.process import command as process
 
+    if plan.runtime == "slurm":
+        from instinct_serve.runtimes.slurm.export import line_to_paste
+
+        return line_to_paste(plan)
     spec, node = container_of(plan, rank), plan.nodes[rank]
     if plan.runtime == "process":
         return process.line_to_paste(spec, node, plan.spec.vllm or "vllm")

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from instinct_serve.diagnosis.causes import Diagnosis
+from instinct_serve.hardware import Hardware
 from instinct_serve.hosts.facts import Host
 from instinct_serve.planning.container import ContainerSpec
 from instinct_serve.planning.plan import Node
@@ -23,6 +25,9 @@ class Job:
     engine_start: str = ""  # changes when the engine restarts
     download_bytes: int = 0
     container: str = ""  # for a container that no job started: the plan's command, pasted, or an export
+    slurm_id: str = ""
+    node: str = ""  # that Slurm gave it
+    hands_on: bool = False  # as it is removed: another try follows, which may have its place in Slurm
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,7 @@ class Preparation:
     preflight: tuple[str, ...] = ()  # what to ask of the image beforehand: `config`, and `kernel` on free GPUs
     others_bytes: int = 0  # beside a slice, what may be in use on a GPU that counts as idle
     companions: tuple[Download, ...] = ()  # a draft model and adapters from the Hub
+    hardware: Hardware | None = None  # to check, where it could not be seen beforehand
     starts: bool = True  # false for a job that only fetches
 
     @property
@@ -77,6 +83,19 @@ class Claim:
     held: bool | None  # None while the engine keeps the job waiting
     engine_start: str = ""
     newcomers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What a scheduler has given a launch so far."""
+
+    job_id: str = ""
+    node: str = ""
+    address: str = ""
+    port: int = 0
+    time_left_s: int | None = None
+    reason: str = ""  # why it waits
+    expected_start: str = ""
 
 
 @dataclass(frozen=True)
@@ -104,6 +123,8 @@ class Observation:
     gpus_present: bool | None = None
     devices_permitted: bool | None = None
     log: tuple[str, ...] = ()
+    allocation: Allocation = Allocation()
+    ending: Diagnosis | None = None  # where the runtime knows better than the log why it is over
 
     @property
     def preparing(self) -> bool:
@@ -199,6 +220,10 @@ class Runtime(Protocol):
 
 def runtime_for(node: Node, shell: Shell, deadline: float = math.inf) -> Runtime:
     """Nothing waits for the engine beyond `deadline`, a time of the monotonic clock."""
+    if node.engine.kind == "slurm":
+        from instinct_serve.runtimes.slurm.engine import Slurm
+
+        return Slurm(node, shell, deadline)
     if node.engine.kind == "process":
         from instinct_serve.runtimes.process.engine import Process
 

@@ -54,10 +54,11 @@ def plan_update(
     if isinstance(change, Plan):
         return _again(_reached_like(change, before), launch, running, connections, rotate_key)
     asked = checked(configured(change.reached_by(replace(before.access, vllm=None)), launch.targets, connections))
-    if asked.gpu:
+    if asked.gpu or asked.gpu_count:
         raise Refusal("usage", "An endpoint is changed on its own hosts.", fix="Leave out --gpu.")
-    if asked.hf_cache:
-        asked = replace(asked, hf_cache=completed(asked, launch.targets).hf_cache)
+    if asked.hf_cache or asked.runtime == "slurm":
+        whole = completed(asked, launch.targets)
+        asked = replace(asked, hf_cache=whole.hf_cache, image=whole.image, image_dir=whole.image_dir)
     where = replace(asked, model=asked.model or before.spec.model, hf_cache=asked.hf_cache or before.spec.hf_cache)
     if (revision := before.spec.revision) and not (asked.model or asked.revision or "--revision" in unset):
         where = replace(where, vllm_args=["--revision", revision])

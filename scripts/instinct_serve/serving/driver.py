@@ -115,11 +115,14 @@ class Driver:
             case e.Remove(gently):
                 if gently and plan.spec.memory_gb:
                     report(f"{plan.name} stops as soon as no other slice on its GPU is starting.")
+                hands_on = not gently and launch.state == "starting" and bool(launch.failure)
                 drain = inner_origin(plan).removeprefix("http://") * gently
                 on_each(
                     launch,
                     connections,
-                    lambda rt, job: rt.remove(job, plan.name, gently, drain * (job == launch.jobs[0])),
+                    lambda rt, job: rt.remove(
+                        replace(job, hands_on=hands_on), plan.name, gently, drain * (job == launch.jobs[0])
+                    ),
                 )
             case e.Forget(replaced=False):
                 records.delete(launch)

@@ -72,6 +72,8 @@ def _of_rank(launch: Launch, rank: int, seen: Observation, stalled: bool) -> Fai
         return plainly("docker_unavailable", message, "Start it on the host, then run `wait` again.")
     if "stopped" in seen.marks and job.claimed:
         return plainly("unknown", "It was stopped by another command.", _UP_AGAIN, code="stopped")
+    if seen.ending:
+        return Failure(seen.ending, rank)
     if seen.preparing and stalled and "waiting" not in seen.marks:
         what = "image pull" if "pulling" in seen.marks else "download"
         return plainly("download_failed", f"The {what} has stopped moving.", f"Check the host's network. {_UP_AGAIN}")

@@ -72,6 +72,7 @@ class Follower:
         key = self.server.key if self.server else records.api_key(launch)
         crash = health.last_crash(self._earlier_log()) if head.restarts else None
         status = Status(launch, key, restarts=head.restarts, metrics=self._sample.metrics)
+        status = replace(status, time_left_s=head.allocation.time_left_s)
         if crash:
             status = replace(status, last_crash={"cause": crash.cause, "message": crash.message})
         if conclusion and conclusion.failure:
@@ -151,7 +152,7 @@ class Follower:
 
     def _server(self, head: Observation) -> Server:
         if not (self.server and self.server.container == head.container):
-            launch = self._driver.launch
+            launch = self._driver.launch.located(head.allocation)
             runtime = runtime_of(launch, 0, self._connections)
             plan, key = launch.plan, records.api_key(launch)
             if not launch.id:

@@ -58,6 +58,7 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
     whole = [gpu for gpu in one.host.gpus if gpu.index in plan.nodes[rank].gpus and gpu.partition in (None, "SPX")]
     is_shared = place.force and "gpus" in place.pinned
     may_try_gpus = not (place.force or plan.spec.memory_gb or in_use & {*plan.nodes[rank].gpus})
+    needs_ports = "port" in place.pinned if plan.nodes[0].batch else on_hosts_network(plan)
     return Preparation(
         host=one.host,
         seen=seen,
@@ -68,7 +69,8 @@ def preparation(launch: Launch, rank: int, facts: Facts, seen: frozenset[str]) -
         leaving={held.container_id: _inner_address(held) for held in leaving if held.container_id},
         idle=() if is_shared else tuple(gpu.render_node for gpu in whole if gpu.render_node),
         release_seconds=_RELEASE_SECONDS if leaving or launch.tried else 0,
-        ports=(place.port, *[place.master_port] * plan.is_group) if on_hosts_network(plan) and rank == 0 else (),
+        ports=(place.port, *[place.master_port] * plan.is_group) if needs_ports and rank == 0 else (),
+        hardware=None if place.force else place.hardware,
         others_bytes=round((place.hardware.vram_gb - plan.spec.memory_gb + 1) * GIB) if plan.spec.memory_gb else 0,
         has_barrier=plan.is_group,
         address="" if rank else inner_origin(plan).removeprefix("http://"),

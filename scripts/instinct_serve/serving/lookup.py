@@ -9,7 +9,7 @@ from instinct_serve.arguments import Argument
 from instinct_serve.errors import Refusal
 from instinct_serve.formats import records
 from instinct_serve.gather import inspect_hosts
-from instinct_serve.hardware import Hardware
+from instinct_serve.hardware import Hardware, named_hardware
 from instinct_serve.hosts.connect import Connections
 from instinct_serve.hosts.facts import ENGINES, Access, Engine, Host
 from instinct_serve.hosts.target import Target, host_flags
@@ -41,7 +41,8 @@ def working_hosts(targets: Sequence[Target], connections: Connections) -> tuple[
     hosts = tuple(background.each(lambda target: _by_any_runtime(target, connections), targets))
     for host in (one.host for one in hosts if one.host.engine.state != "running"):
         message = f"{host.engine.kind.capitalize()} is {host.engine.state} on {host.label}. {host.engine.detail}"
-        raise Refusal("docker_unavailable", message.strip(), fix="Run `validate` for the remedy.")
+        code = "slurm_unavailable" if host.engine.kind == "slurm" else "docker_unavailable"
+        raise Refusal(code, message.strip(), fix="Run `validate` for the remedy.")
     return hosts
 
 
@@ -79,6 +80,7 @@ def launch_of(held: Reservation, hosts: Sequence[HostFacts]) -> Launch:
     ranks.sort(key=lambda pair: pair[0].rank)
     head, host = ranks[0][0], ranks[0][1].host
     hardware = next((gpu.hardware for gpu in host.gpus if gpu.index in head.gpus), Hardware("unknown", "unknown", 0))
+    hardware = named_hardware(head.batch.product) if head.batch else hardware
     spec = ServerSpec(
         head.model_id,
         "",
@@ -156,7 +158,8 @@ def _node(held: Reservation, one: HostFacts) -> Node:
     host, engine = one.host, one.host.engine
     if held.runtime and (held.runtime, held.sudo) != (engine.kind, engine.sudo):
         engine = Engine(held.runtime, held.runtime, rootless=held.runtime == "process", sudo=held.sudo)
-    return Node(held.gpus, one.target, host.user, engine, hub_cache=host.hub_cache, state_folder=host.state_folder)
+    node = Node(held.gpus, one.target, host.user, engine, hub_cache=host.hub_cache, state_folder=host.state_folder)
+    return replace(node, batch=held.batch)
 
 
 def _not_found(name: str, host: Host) -> Refusal:

@@ -83,7 +83,7 @@ def is_proven(launch: Launch, head: Observation) -> bool:
 def _observed(launch: Launch, seen: e.Observed, now: float) -> Outcome:
     ranks, head = seen.ranks, seen.ranks[0]
     jobs = (replace(job, claimed=job.claimed or rank.running) for job, rank in zip(launch.jobs, ranks, strict=True))
-    launch = replace(launch, jobs=tuple(jobs))
+    launch = replace(launch, jobs=tuple(jobs)).located(head.allocation)
     if any(rank.over for rank in ranks):
         return launch, (e.Inspect(),)
     if (mark := _activity(ranks, launch.activity)) != launch.activity:

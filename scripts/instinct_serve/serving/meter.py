@@ -1,5 +1,6 @@
 """The phase of a launch, how far it has got, and how long it may stand still."""
 
+import math
 from collections import deque
 
 from instinct_serve.diagnosis.phases import read_phase, stall_seconds
@@ -30,6 +31,10 @@ class Meter:
             if phase.name == "downloading" and job.download_bytes:
                 return [self._download(seen, job, now)]
             return [Step(phase.name, phase.detail, phase.fraction, stall_seconds(phase.name, seen.log))]
+        if "queued" in seen.marks:
+            job_id, start = seen.allocation.job_id, seen.allocation.expected_start
+            parts = [f"job {job_id}", seen.allocation.reason, start and f"expected to start at {start}"]
+            return [Step("queued", "; ".join(filter(None, parts)), None, math.inf)]
         steps = [self._pull(seen, now)] if "pulling" in seen.marks else []
         if "downloading" in seen.marks and (seen.downloaded_bytes or not steps):
             steps.append(self._download(seen, job, now))

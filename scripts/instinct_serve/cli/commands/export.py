@@ -1,4 +1,4 @@
-"""Write the plan as a file for Docker Compose or Kubernetes."""
+"""Write the plan as a file for Docker Compose, Kubernetes or Slurm."""
 
 import argparse
 import os
@@ -20,6 +20,7 @@ from instinct_serve.errors import Refusal
 EXAMPLES = (
     "export compose Qwen/Qwen3-32B --host me@gpu-box --out compose.yaml",
     "export compose stack.yaml --out compose.yaml",
+    "export slurm Qwen/Qwen3-32B --host me@login --account project_42 --out serve.sbatch",
     "export kubernetes deepseek-ai/DeepSeek-R1 --gpu mi300x --gpu-count 8 --nodes 2 --out vllm.yaml",
 )
 _STACK_FILES = (".yaml", ".yml", ".json")
@@ -39,7 +40,9 @@ _SHOWN = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", type=str.lower, choices=("compose", "kubernetes"), help="the tool to write for")
+    parser.add_argument(
+        "target", type=str.lower, choices=("compose", "kubernetes", "slurm"), help="the tool to write for"
+    )
     add_plan_arguments(parser, hardware=True)
     parser.add_argument("--out", type=one_line, metavar="FILE", required=True, help="the file to write; - is stdout")
 
@@ -55,6 +58,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _of_a_stack(options: argparse.Namespace) -> dict[str, Any]:
+    if options.target == "slurm":
+        raise Refusal("usage", "A batch script holds one model.", fix="Export each by its name, or `apply` the file.")
     words = without(options.argv, ("--offline", "--force"), _WITH_A_STACK)
     if extra := [word for word in words if word.startswith("-")]:
         message = f"A stack is exported as its file has it, so {extra[0].partition('=')[0]} cannot go with it."

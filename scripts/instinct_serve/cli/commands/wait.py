@@ -68,6 +68,9 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
         return
     state = result["state"]
     rows = [("Name", result["name"]), ("Model", result["model_id"]), ("Host", result["host"])]
+    if result.get("job_id"):
+        left = result["time_left_s"] is not None and f", {result['time_left_s'] // 60} min left"
+        rows.append(("Job", f"{result['job_id']}{f' on {node}' if (node := result['node']) else ''}{left or ''}"))
     if state == "starting":
         rows.append(("Phase", f"{result['phase']} {result['progress']}"))
     rows += [("Log", result.get("log"))] if state == "failed" else _connection(result)

@@ -6,6 +6,7 @@ from typing import Any
 from instinct_serve.cli import text
 from instinct_serve.cli.text import Page
 from instinct_serve.cli.views.memory import draw_memory
+from instinct_serve.planning.batch import Batch
 from instinct_serve.progress import report
 
 _SYMPTOMS = {
@@ -85,6 +86,8 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
     sizes = {"TP": "tensor", "PP": "pipeline", "DP": "data"}
     layout = [f"{short} {plan[key]}" for short, kind in sizes.items() if (key := f"{kind}_parallel_size") in plan]
     nodes = f" on each of {len(hosts)} nodes" if len(hosts) > 1 else ""
+    if (batch := plan.get("slurm")) and batch["nodes"] > 1:
+        nodes = f" on each of {batch['nodes']} nodes"
     return [
         ("Model", plan["model_id"]),
         ("Task", plan.get("task")),
@@ -93,6 +96,9 @@ def _rows(plan: Mapping[str, Any]) -> list[tuple[str, object]]:
         ("Weights", f"{plan['weight_memory_gb']} GiB" if plan["weight_memory_gb"] else "unknown"),
         ("Host", ", ".join(hosts) if all(hosts) else None),
         ("GPUs", f"{len(plan['gpus'])} x {plan['product']} (GPU {','.join(map(str, plan['gpus']))}){nodes}"),
+        ("Job", batch and " ".join(Batch(**batch).sbatch_options)),
+        ("GPU hours", batch and f"up to {plan['gpu_hours']:g}"),
+        ("Expected start", plan.get("expected_start")),
         ("Slice", f"{plan['memory_gb']:g} GiB of each GPU" if plan.get("memory_gb") else None),
         ("Layout", ", ".join(layout)),
         ("Context", f"{plan['max_model_len']:,} tokens" if plan["max_model_len"] else "the model's own"),

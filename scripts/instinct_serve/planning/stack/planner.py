@@ -203,7 +203,7 @@ class _Decision:
 
     def _draft(self, request: Request, facts: Facts) -> Plan:
         service, plan = self.entry.service, decide(request, facts)
-        if len(plan.nodes[0].gpus) > 1 and not (request.tp or request.gpus or plan.is_group):
+        if len(plan.nodes[0].gpus) > 1 and not (request.tp or request.gpus or plan.is_group or plan.nodes[0].batch):
             plan = self._leaving_room(plan, request, facts)
         plan = with_alias(plan, service.name)
         # A port of our own choosing is no departure from anything.

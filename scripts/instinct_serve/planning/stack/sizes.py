@@ -25,7 +25,7 @@ def slice_for(request: Request, facts: Facts, room: int) -> tuple[int, float] | 
     None for a service that has said what it takes, or needs a GPU or more.
     """
     is_sized = request.memory or request.goal or any(find(request.arguments, flag) for flag in (SHARE, CACHE_BYTES))
-    if is_sized or len(facts.hosts) > 1 or len(request.gpus or ()) > 1:
+    if is_sized or request.runtime == "slurm" or len(facts.hosts) > 1 or len(request.gpus or ()) > 1:
         return None
     facts = idle(facts)
     whole = _plan(request, facts)

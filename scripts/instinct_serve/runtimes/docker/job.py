@@ -71,7 +71,7 @@ def script(
     peers.add(spec.published[0] if spec.published else None)
     functions = {
         "make_folders": make_folders(spec, node),
-        "download_here": _download_here(node, before),
+        "download_here": download_here(node, before),
         "files_are_there": shlex.join(["ls", "-dL", "--", "/", *(m.source for m in spec.mounts if m.role == "file")]),
         **functions,
     }
@@ -140,7 +140,7 @@ def _settings(job: Job, spec: ContainerSpec, node: Node, before: Preparation) ->
         "is_change": "1" if before.also_held else "",
         "preflight": ",".join(before.preflight if before.starts else ()),
         "token_file": host.token_file or "/dev/null",
-        "downloads": ("image" if _download_here(node, before) == "false" else "host") if before.downloads else "",
+        "downloads": ("image" if download_here(node, before) == "false" else "host") if before.downloads else "",
         "pull_command": ""
         if has_image(host, spec.image)
         else shlex.join([*sudo, engine, "pull", image_for(spec, node)]),
@@ -236,7 +236,7 @@ def make_folders(spec: ContainerSpec, node: Node) -> str:
     return " && ".join(steps)
 
 
-def _download_here(node: Node, before: Preparation) -> str:
+def download_here(node: Node, before: Preparation) -> str:
     commands = [_downloader(node, before.host, one) for one in before.downloads]
     return " && ".join(dict.fromkeys(map(shlex.join, commands))) or "false"
 

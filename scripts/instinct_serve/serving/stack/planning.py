@@ -37,7 +37,7 @@ class Gatherers:
     def __call__(self, service: Service, decision: Callable[[Request, Facts], Value]) -> Value:
         try:
             if service.name not in self._made:
-                targets = () if service.request.gpu else service.targets
+                targets = () if service.request.describes_hardware else service.targets
                 request = completed(service.request, targets, self._connections)
                 self._made[service.name] = request, Gatherer(request, targets, self._connections)
             request, gatherer = self._made[service.name]
@@ -48,9 +48,12 @@ class Gatherers:
 
 def plan_stack(stack: Stack, connections: Connections, check: Check, new_key: bool) -> tuple[StackPlan, Survey]:
     """`check` refuses a plan that its hosts are not ready for."""
-    if described := next((one for one in stack.services if one.request.gpu), None):
+    if described := next((one for one in stack.services if one.request.describes_hardware), None):
         message = f"{described.name} names a `gpu`, which describes hardware that is not at hand."
         raise Refusal("usage", message, fix="Leave it out to use the host's own. It is for `export`.")
+    if stack.gateway and any(one.request.runtime == "slurm" for one in stack.services):
+        message = "A gateway cannot follow Slurm jobs, and would be a server on the login node."
+        raise Refusal("usage", message, fix="Leave it out: each service has its own URL and key.")
     if new_key and not stack.gateway:
         raise Refusal("usage", f"{stack.name} has no gateway, so it has no key.", "Use `update NAME --rotate-key`.")
     seen = survey(stack, connections)
