@@ -14,7 +14,7 @@ HOSTS, ENDPOINTS_ON_EACH = 16, 4
 # The shell on a host starts every command through `timeout`. A reply is filed under its command, less the marker.
 KEY = """#!/bin/bash
 shift 3
-for word; do if [[ $word =~ ^[0-9a-f]{16}$|^[0-9a-f]{32}$ ]]; then mark=$word; else rest+=$word; fi; done
+for word; do if [[ $word =~ ^[0-9a-f]{16,32}$ ]]; then mark=$word; else rest+=$word; fi; done
 file=$REPLIES/$(cksum <<<"$rest")
 """
 RECORD = """began=$(date +%s%N)

@@ -4,9 +4,11 @@ import os
 import shlex
 import shutil
 from contextlib import closing
+from types import SimpleNamespace
 
 from benchmarks.measure import Figure, in_turns, memory, ratio, script, timed
-from instinct_serve.files import source
+from instinct_serve.runtimes import inspect_host
+from instinct_serve.shell import Result
 from recipes.support import recipe, write_checkout
 from rig import scripted
 from rig.gpus import Gpus
@@ -70,9 +72,13 @@ def many_hosts(folder, hub, recipes):
     """Sixteen engines on this machine's cores would measure the rig, so each host replays one real host's answer."""
     hub.add_model(MODEL, scripted.checkpoint_files(16 << 30, num_hidden_layers=64))
     with closing(GpuHost(gpus=Gpus())) as host:
-        probe = source("paths.sh", "hosts/probe.sh", "runtimes/docker/inventory.sh")
-        env = {"PROBE": probe, "MARK": "@MARK@", "SECONDS_EACH": 20}
-        (folder / "answer").write_text(host.run(["sh", "-c", 'eval "$PROBE"; everything'], env=env).stdout)
+
+        def run(argv, stdin, timeout):
+            reply = host.run(argv, stdin=stdin)
+            (folder / "answer").write_text(reply.stdout.replace(argv[4], "@MARK@"))
+            return Result(reply.code, reply.stdout, reply.stderr)
+
+        inspect_host(SimpleNamespace(run=run), host.alias)
     here = shlex.quote(str(folder))
     # The shell on a host starts every command through `timeout`.
     replay = f'cat >/dev/null; sed "s/@MARK@/$5/; s/{host.address}/10.77.0.$NUMBER/" {here}/answer'

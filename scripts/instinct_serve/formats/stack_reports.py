@@ -30,7 +30,7 @@ def _row(step: Step) -> dict[str, Any]:
     shown, plan = step.plan.to_dict(), step.plan
     row |= {"name": plan.name, "model_id": plan.spec.model, "gpus": [*plan.nodes[0].gpus]}
     row |= {"port": plan.placement.port, "memory_gb": plan.spec.memory_gb}
-    row |= {key: shown[key] for key in _OF_A_PLAN if shown.get(key)}
+    row |= {key: shown[key] for key in (*_OF_A_PLAN, "gpu_hours", "expected_start") if shown.get(key)}
     row |= {"expose": plan.spec.expose} if plan.spec.expose else {}
     if step.action == "update":
         row |= {"differences": [*plan.explanation.differences], "downtime_s": plan.explanation.downtime_s}

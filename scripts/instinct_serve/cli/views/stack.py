@@ -24,6 +24,12 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
         ("Service", "Action", "Model", *["Host"] * several, "GPUs", "Port", "Downtime" if is_plan else "State"), rows
     )
     _draw_gpus(page, result.get("gpus", ()), several)
+    if jobs := [one for one in services if "gpu_hours" in one]:
+        costs = ((one, f"up to {one['gpu_hours']:g} GPU hours") for one in jobs)
+        page.pairs(
+            "\nJobs",
+            [(one["service"], f"{cost}; start: {one.get('expected_start', 'unknown')}") for one, cost in costs],
+        )
     if changed := [[one["service"], *_sides(change)] for one in services for change in one.get("differences", ())]:
         page.line()
         page.table(("Service", "What changes", "From", "To"), changed)
