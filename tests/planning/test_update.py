@@ -12,7 +12,7 @@ from instinct_serve.formats.saved_plans import read_plan
 from instinct_serve.hosts.facts import Container
 from instinct_serve.hosts.target import Target
 from instinct_serve.models.sources import from_hub
-from instinct_serve.planning.change import differences
+from instinct_serve.planning.change import Running, as_change, differences
 from instinct_serve.planning.container import container_of
 from instinct_serve.planning.decide import decide
 from instinct_serve.planning.facts import Facts, HostFacts, Missing
@@ -134,3 +134,10 @@ def test_a_saved_plan_remembers_which_settings_are_only_for_speed(shelf, tmp_pat
     (tmp_path / "plan.json").write_text(json.dumps(launched().to_dict()))
     arguments = read_plan(tmp_path / "plan.json").spec.arguments
     assert [one.key for one in arguments if one.origin.startswith("speed")] == ["--attention-backend"]
+
+
+def test_a_shorter_context_is_said_to_be_so(shelf):
+    running = launched(max_model_len=8192)
+    for length, is_said in ((4096, True), (16384, False)):
+        warnings = as_change(launched(max_model_len=length), Running(running), Request()).explanation.warnings
+        assert any("shrinks from 8,192" in warning for warning in warnings) == is_said

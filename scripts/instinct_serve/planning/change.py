@@ -66,7 +66,11 @@ def as_change(plan: Plan, running: Running, asked: Request, rotate_key: bool = F
     plan = plan.with_explanation(differences=tuple(found), downtime_s=seconds, downtime_basis=basis)
     unused_key = both_keyed and not new_key and running.is_shells_key is False
     managed = f"{running.manager} made {before.name} and will not manage it any more."
+    had, has = before.explanation.max_model_len, plan.explanation.max_model_len
     return plan.noting(
+        f"The context shrinks from {had:,} to {has:,} tokens, so longer requests will be refused."
+        if had and has and has < had
+        else None,
         f"The key stays as it is. To take this shell's {API_KEY}, add --env {API_KEY}." if unused_key else None,
         f"{managed} Its restart policy is set again once it is ready." if running.manager else None,
     )
