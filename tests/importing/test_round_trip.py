@@ -32,6 +32,35 @@ def test_every_key_comes_back(read_back):
     assert read_back(f"{DOCKER} {options} {IMAGE} a/b {flags}") == [checked(request)]
 
 
+def test_a_batch_script_stays_a_job(read_back):
+    script = """#!/bin/bash
+#SBATCH -p gpu -A lab --qos=high
+#SBATCH --time=1-00:00:00  # a day
+#SBATCH --gpus-per-node=4
+##SBATCH --exclusive
+module load apptainer/1.4
+export ROCR_VISIBLE_DEVICES=0,1
+srun -p other apptainer exec --rocm /images/vllm.sif vllm serve a/b -tp 2
+"""
+    request = Request(
+        "a/b", name="b-b", image="/images/vllm.sif", tp=2, port=8000, runtime="slurm", partition="gpu", account="lab",
+        time="1-00:00:00", sbatch=["--qos=high"], module=["apptainer/1.4"],
+    )  # fmt: skip
+    assert read_back(script) == [checked(request)]
+    assert "--gpus-per-node" in findings(script)["#SBATCH"]
+    (request,) = read_back(line := "sbatch -p gpu -A $LAB --wrap 'vllm serve a/b --host localhost'")
+    assert (request.runtime, request.partition, request.account) == ("slurm", "gpu", None)
+    assert {"#SBATCH", "runtime", "expose"} == findings(line).keys()
+
+
+@pytest.mark.parametrize(
+    ("engine", "runtime", "sudo"), [("docker", None, False), ("sudo docker", None, True), ("podman", "podman", False)]
+)
+def test_the_engine_carries_over(read_back, engine, runtime, sudo):
+    (request,) = read_back(f"sudo true; {engine} run {IMAGE} a/b")
+    assert (request.runtime, request.sudo) == (runtime, sudo)
+
+
 @pytest.mark.parametrize("text", ["no", "null", "1e3", "a: b # c", '{"a": [1]}', " two\nlines ", "é 皆", "*a", "a\\"])
 def test_text_stays_text(read_back, text):
     (request,) = read_back(f"A='{text}' vllm serve a/b --response-role '{text}'")

@@ -43,6 +43,8 @@ class Container:
     ports: tuple[Published, ...] = ()
     options: tuple[tuple[str, str], ...] = ()  # all the others
     shares_host: bool = False  # its network and its user's folders, as under Apptainer
+    engine: str = ""
+    sudo: bool = False
 
     def option(self, *names: str) -> str | None:
         return next((value for name, value in reversed(self.options) if name in names), None)
@@ -60,6 +62,7 @@ class Invocation:
     env: Mapping[str, str]
     folder: str
     container: Container | None
+    job: Mapping[str, str] | None  # Slurm's options, if it runs in a job
     place: str = field(default="", compare=False)
     files: Mapping[str, str] = field(default_factory=dict, compare=False)  # those that the script wrote
     notes: tuple[Finding, ...] = field(default=(), compare=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from instinct_serve.files import bundled
-from instinct_serve.importing import containers
+from instinct_serve.importing import batch, containers
 from instinct_serve.importing.conditions import Status
 from instinct_serve.importing.found import Container, Finding, Invocation, Words, is_variable, listed, located
 from instinct_serve.importing.options import option_name, options_of, split_options
@@ -45,7 +45,7 @@ class Programs:
         elif name in _SHELLS:
             return self._shell(words, scope, stdin)
         elif name in ("docker", "podman", "nerdctl") and {"run", "create", "exec"} & set(words):
-            self._docker(words, scope, stdin)
+            self._docker(name, words, scope, stdin)
         elif name in ("apptainer", "singularity") and {"run", "exec"} & set(words):
             self._apptainer(words, scope, stdin)
         elif name in ("srun", "sbatch"):
@@ -55,6 +55,8 @@ class Programs:
             scope.output.append(text)
             return True
         elif name in listed("succeed"):
+            if name == "module" and words[:1] in (("load",), ("add",)):
+                self._reading.modules += words[1:]
             return True
         else:
             return self._other(argv, scope)
@@ -86,7 +88,8 @@ class Programs:
             why = "These run before vLLM. The stack runs vLLM alone, so put what they change into an image or a mount."
             notes.append(Finding(", ".join(list(self._others)[:6]), why))
         files = dict(self._reading.written)
-        self._reading.add(Invocation(words, env, scope.folder, scope.container, self.place, files, tuple(notes)))
+        where = scope.folder, scope.container, scope.job
+        self._reading.add(Invocation(words, env, *where, self.place, files, tuple(notes)))
 
     def _stray(self, argv: Sequence[str]) -> None:
         why = f"It starts a command of its own at {self.place}: a backslash is missing, or a comment or blank line"
@@ -99,6 +102,7 @@ class Programs:
         rule = bundled("importing")["wrappers"][name]
         options, rest = split_options(words[" " in name :], rule.get("valued", "").split().__contains__, name)
         given, rest, inner = dict(options), rest[rule.get("operands", 0) :], scope.copy()
+        inner.sudo |= name == "sudo"
         if name == "sudo" and not given.keys() & {"-E", "--preserve-env"}:
             inner.exported = set()
         if name == "env":
@@ -127,7 +131,7 @@ class Programs:
         inner.arguments = rest
         return self._run_text(stdin, inner, f"the script given to the shell at {self.place}") if stdin else None
 
-    def _docker(self, words: Words, scope: Scope, stdin: str | None) -> None:
+    def _docker(self, engine: str, words: Words, scope: Scope, stdin: str | None) -> None:
         _, words = options_of("docker", words)
         verb, *rest = (words[1:] if words[:1] == ("container",) else words) or ("",)
 
@@ -136,6 +140,7 @@ class Programs:
 
         if verb in ("run", "create"):
             container = containers.of_docker(rest, scope.env, scope.folder, env_file)
+            container = replace(container, engine=engine, sudo=scope.sudo)
             self._reading.containers[container.name] = container
             count = len(self._reading.servers)
             self.enter(container, scope, stdin)
@@ -174,7 +179,8 @@ class Programs:
         exports = re.split(r",(?=[A-Za-z_]\w*(?:=|,[A-Za-z_]|$))", given.get("--export", "ALL"))
         env = containers.assignments((word for word in exports if word not in ("ALL", "NONE")), scope.env)
         inner = scope.with_env(env) if "ALL" in exports else scope.child(env)
-        inner.notes += (Finding(name, "A stack runs on a host with Docker or Podman, not as a Slurm job."),)
+        # Inside a job, srun only starts a step of it.
+        inner.job = batch.spelled_out(options) if scope.job is None else scope.job
         if container := containers.of_srun(options, rest, inner.env, scope.folder):
             self.enter(container, inner, stdin)
         elif name == "sbatch":
@@ -189,15 +195,13 @@ class Programs:
             is_escaped = words[:1] == ("-e",) and "\\" in "".join(words)
             text = " ".join(words[words[:1] in (("-n",), ("-e",)) :]) + "\n" * (words[:1] != ("-n",))
             return unknown("output", name) if is_escaped else text
-        if name == "printf":
-            return unknown("output", name)
         if name == "pwd":
             return scope.folder + "\n"
         if name in ("cat", "tee") and stdin is not None and (name == "tee" or not words):
             for key in (key_of(path, scope.folder, scope.container) for path in operands):
                 self._reading.written[key] = self._reading.written.get(key, "") * ("-a" in words) + stdin
             return stdin
-        if name in ("cat", "tee"):
+        if name in ("cat", "tee", "printf"):
             return unknown("output", name)
         if name in ("dirname", "basename", "realpath", "readlink") and len(operands) == 1:
             path = operands[0].rstrip("/")

@@ -26,6 +26,7 @@ class Reading:
     assumed: dict[str, None] = field(default_factory=dict)  # the variables taken not to be set, in order
     written: dict[str, str] = field(default_factory=dict)  # the files that the script writes, by `key_of`
     containers: dict[str, Container] = field(default_factory=dict)
+    modules: list[str] = field(default_factory=list)  # of `module load`
     steps: int = 0
 
     def step(self, cost: int = 1) -> None:

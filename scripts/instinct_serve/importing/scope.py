@@ -16,6 +16,8 @@ class Scope:
     arguments: Words | None = None  # None for the input's own, which are not known
     folder: str = "."
     container: Container | None = None
+    job: Mapping[str, str] | None = None  # Slurm's options, inside a job
+    sudo: bool = False
     exports_all: bool = False
     notes: tuple[Finding, ...] = ()  # about every server that starts from here
     output: list[str] = field(default_factory=list)

@@ -36,6 +36,8 @@ class Service:
     arguments: Arguments
     env: Mapping[str, str | None]  # None for a secret, or a value that the input does not give
     container: Container | None
+    job: Mapping[str, str] | None  # Slurm's options
+    modules: Words
     folder: str
     findings: tuple[Finding, ...]
 
@@ -95,6 +97,8 @@ def service_of(server: Invocation, reading: Reading) -> Service:
         arguments=without(arguments, "--model", "--port", TP),
         env=env,
         container=container,
+        job=server.job and {name: value for name, value in server.job.items() if not secrets.are_in(value)},
+        modules=tuple(one for one in reading.modules if re.fullmatch(r"\w[\w.+/-]*", one) and not secrets.are_in(one)),
         folder=server.folder,
         findings=(*findings, *about_config, *about_secrets, *about_port, *about_env),
     )

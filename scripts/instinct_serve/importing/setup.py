@@ -90,10 +90,8 @@ def _read(text: str, variables: Mapping[str, str], reading: Reading) -> str:
         return compose.read_compose(text, variables, reading)
     text, notes = source.as_typed(text)
     reading.notes += notes
-    if header := batch.header(text):
-        names = ", ".join(list(header)[:12])
-        reading.notes.append(Finding("#SBATCH", f"A stack is no Slurm job, so these are left out: {names}."))
-    scope = Scope(values={**batch.job_variables(header), **variables})
+    header = batch.header(text)
+    scope = Scope(values={**batch.job_variables(header), **variables}, job=header or None)
     Script(reading, is_pasted=not text.lstrip().startswith("#!")).run_text(text, scope)
     return ""
 

@@ -9,6 +9,7 @@ from typing import Any
 from instinct_serve.arguments import Argument, Arguments, find, render, value_of, without
 from instinct_serve.errors import Refusal
 from instinct_serve.files import bundled
+from instinct_serve.importing.batch import job_keys
 from instinct_serve.importing.found import Bind, Finding, bind_of, is_variable, is_within, located, on_host
 from instinct_serve.importing.review import is_cuda_image
 from instinct_serve.importing.service import Service
@@ -22,13 +23,16 @@ from instinct_serve.planning.plan import API_KEY
 from instinct_serve.planning.request import RESTARTS, check_arguments, check_variable
 from instinct_serve.recipes.blacklist import kind_by_architecture, kind_by_name
 from instinct_serve.recipes.names import is_removed_flag
-from instinct_serve.recipes.references import is_image_reference
+from instinct_serve.recipes.references import is_image_path, is_image_reference
 from instinct_serve.versions import image_version
 
 _OWN_KEYS = {"--pipeline-parallel-size": "pp", "--data-parallel-size": "dp", "--max-model-len": "max_model_len"}
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME")
 _TASKS = {"embed": "embed", "embedding": "embed", "score": "rerank", "classify": "rerank"}
-_ORDER = "model task image tp pp dp gpus max_model_len port expose restart hf_cache lora mount env args"
+_ORDER = (
+    "model task image tp pp dp gpus max_model_len port expose restart "
+    "runtime sudo partition account time sbatch module hf_cache lora mount env args"
+)
 
 
 def translated(service: Service, checkpoint: Checkpoint | None, base: str) -> tuple[dict[str, Any], list[Finding]]:
@@ -48,7 +52,12 @@ class _Translation:
         service = self._service
         arguments = self._arguments()
         keys: dict[str, Any] = {"model": self._model(), "image": self._image(), "tp": service.tp, "port": service.port}
-        keys |= {"task": self._task(checkpoint), "expose": self._expose(), "restart": self._restart()}
+        keys |= {
+            "task": self._task(checkpoint),
+            "expose": self._expose(),
+            "restart": self._restart(),
+            **self._runtime(),
+        }
         for flag, key in _OWN_KEYS.items():
             if re.fullmatch("[1-9][0-9]{0,8}", value := value_of(arguments, flag) or ""):
                 keys[key], arguments = int(value), without(arguments, flag)
@@ -64,6 +73,19 @@ class _Translation:
 
     def _note(self, what: str, why: str) -> None:
         self.findings.append(Finding(what, why))
+
+    def _runtime(self) -> dict[str, Any]:
+        service, container = self._service, self._container
+        if service.job is None and container:
+            return {"runtime": "podman" if container.engine == "podman" else None, "sudo": container.sudo}
+        if service.job is None:
+            return {}
+        keys, left = job_keys(service.job)
+        if left:
+            self._note("#SBATCH", f"The plan sizes and names the job itself, so it leaves out {', '.join(left[:12])}.")
+        if container is None:
+            self._note("runtime", "In a job, the stack runs vLLM from an image under Apptainer, not from your install.")
+        return {"runtime": "slurm", **keys, "module": [*dict.fromkeys(service.modules)] if container else None}
 
     def _model(self) -> str:
         model, container = self._service.model, self._container
@@ -124,8 +146,10 @@ class _Translation:
         image = self._service.image
         if self._container and not image:
             self._note("image", "It is built from a Dockerfile. Build it, and put its name into the stack.")
+        elif image and self._service.job is not None and is_image_path(image) and not image.endswith(".sqsh"):
+            return self._absolute(image)
         elif image and (not is_image_reference(image) or image.endswith((".sif", ".sqsh"))):
-            self._note("image", "Docker cannot run it, so the stack leaves the choice of an image to the plan.")
+            self._note("image", "The stack's runtime cannot run it, so the plan chooses an image.")
             return None
         return None if image and is_cuda_image(image) else image
 
@@ -143,7 +167,9 @@ class _Translation:
 
     def _expose(self) -> str | bool | None:
         service = self._service
-        if not service.is_open:
+        if service.job is not None and not service.is_open:
+            self._note("expose", "In a job, the stack opens the port to the cluster, with a key.")
+        if service.job is not None or not service.is_open:
             return None
         if any(argument.key.startswith("--ssl-") for argument in service.arguments):
             self._note("expose", "The stack has no TLS, so it keeps the port on loopback.")
@@ -171,7 +197,7 @@ class _Translation:
         # Among single device files, the numbers start again from 0.
         options = self._container.options if self._container else ()
         is_whole_host = not any(value.startswith("/dev/dri/") for _, value in options)
-        is_usable = bool(numbers) and len(numbers) == needed and is_whole_host
+        is_usable = bool(numbers) and len(numbers) == needed and is_whole_host and self._service.job is None
         for name in given:
             if is_usable:
                 self._note(name, "It became `gpus`, which counts in PCI order. HIP's order can differ: see `detect`.")
