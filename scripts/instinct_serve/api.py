@@ -8,7 +8,7 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from instinct_serve.estimate import Estimate
     from instinct_serve.formats.stack_status import StackStatus
     from instinct_serve.hosts.facts import Host
+    from instinct_serve.importing.setup import Imported
     from instinct_serve.planning.facts import Facts
     from instinct_serve.planning.sizing import Sizing
     from instinct_serve.planning.stack.declared import Stack
@@ -302,6 +303,20 @@ class Client:
         # Python and Ray report a signal as its negative number, a shell and an engine as 128 plus it.
         circumstances = Circumstances(exit_code=128 - exit_code if exit_code and exit_code < 0 else exit_code)
         return diagnose(log.splitlines() if isinstance(log, str) else log, circumstances)
+
+    @staticmethod
+    def import_setup(
+        content: str | bytes,
+        folder: str | os.PathLike[str] | None = None,
+        variables: Mapping[str, str] | None = None,
+        gpu: str | None = None,
+        offline: bool = False,
+    ) -> Imported:
+        """The text of a command, script or Compose file as a stack. `folder` holds its .env and the like."""
+        from instinct_serve.importing.setup import import_setup
+
+        content = content.encode(errors="replace") if isinstance(content, str) else content
+        return import_setup(content, None if folder is None else Path(folder).expanduser(), variables, gpu, offline)
 
     @staticmethod
     def sync_recipes(

@@ -2,15 +2,14 @@
 
 import pytest
 
-from instinct_serve import Refusal
-from instinct_serve.importing.setup import import_setup
+from instinct_serve import Client, Refusal
 
 IMAGE = "vllm/vllm-openai-rocm:v0.32.0"
 DOCKER = "docker run --device /dev/kfd --device /dev/dri --ipc host"
 
 
 def imported(text, folder=None, **variables):
-    return import_setup(text.encode() if isinstance(text, str) else text, folder, variables, offline=True)
+    return Client.import_setup(text, folder, variables, offline=True)
 
 
 def service(text, folder=None, **variables) -> dict:

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from instinct_serve import invocation
+from instinct_serve.api import Client
 from instinct_serve.cli.output import is_stdout, save_output
 from instinct_serve.cli.parser import one_line
 from instinct_serve.cli.text import Page
 from instinct_serve.errors import Refusal
-from instinct_serve.importing.setup import import_setup
 from instinct_serve.importing.source import MAX_BYTES
 
 EXAMPLES = ("import serve.sh", "import compose.yaml --out stack.yaml", "import - --set MODEL=Qwen/Qwen3-32B --out -")
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     content, variables = _content(file), dict(word.split("=", 1) for word in options.set)
     if options.out and not is_stdout(options.out):
         _refuse_overwriting(os.path.expanduser(options.out), file, options.force)
-    imported = import_setup(content, file and file.parent, variables, options.gpu, options.offline)
+    imported = Client.import_setup(content, file and file.parent, variables, options.gpu, options.offline)
     if options.out is None:
         again = invocation.command(*["import", *options.argv, "--out", "stack.yaml"])
         return imported.to_dict() | ({} if variables else {"next": again})
