@@ -106,6 +106,7 @@ class Slurm:
         for user in USERS:
             self.admin("scancel", "--user", user)
         wait_until(lambda: not self.admin("squeue", "-h"), "the jobs to end")
+        self._await_nodes()
         self.login.reset()
         self._lay_out()
 
@@ -144,7 +145,10 @@ class Slurm:
         self.login.daemon("slurmctld", ["slurmctld", "-D"], lambda: self.login.run(["scontrol", "ping"]).code == 0)
         for node in self.nodes:
             node.daemon("slurmd", ["slurmd", "-D"], lambda: True)
-        wait_until(lambda: self.admin("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == "2 idle", "Slurm's nodes")
+        self._await_nodes()
+
+    def _await_nodes(self) -> None:
+        wait_until(lambda: self.admin("sinfo", "-h", "-p", "gpu", "-o", "%D %t") == "2 idle", "Slurm's nodes", 120)
 
 
 def scripted_sandbox() -> Path:

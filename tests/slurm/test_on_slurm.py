@@ -1,5 +1,6 @@
 """Launches under real Slurm and Apptainer, by an ordinary user on a login node with no GPU."""
 
+import os
 import shlex
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from rig import scripted
 from rig import slurm as rig
 from rig.gpus import Gpus
 from rig.host import wait_until
+from rig.rootfs import write_program
 from rig.scripted import scenario
 
 MODEL, NAME = "acme/tiny", "vllm-tiny"
@@ -184,7 +186,7 @@ def test_each_ending_is_explained(slurm, launch, cause):
         slurm.fill("urgent")
     else:
         slurm.admin("scontrol", "update", f"node={ready['node']}", "state=down", "reason=test")
-        slurm.admin("scontrol", "update", f"node={ready['node']}", "state=resume")
+        slurm.login.run(["scontrol", "update", f"node={ready['node']}", "state=resume"])  # unless it is back already
     wait_until(lambda: slurm.admin("squeue", "-h", "-u", rig.USER) == "", "the job's end", 120)
     status = slurm.serve("status", NAME).json
     assert (status["state"], status["cause"]) == ("failed", cause)
@@ -193,9 +195,21 @@ def test_each_ending_is_explained(slurm, launch, cause):
         assert launch()["name"] == NAME
 
 
-def test_a_job_that_is_cancelled_in_the_queue_is_not_submitted_again(slurm, launch):
+def test_a_long_wait_hardly_asks_slurm_and_a_job_that_is_cancelled_in_it_stays_so(slurm, launch):
     launch("--sbatch=--hold", "--timeout", "1", code=75)
-    slurm.admin("scancel", *wait_until(slurm.jobs, "the job"))
+    os.utime(wait_until(lambda: next(slurm.home.glob(".cache/*/slurm/allocations/*/job_id"), None), "the job"), (0, 0))
+    changed = slurm.serve("update", NAME, "--max-model-len", "2048").json
+    assert any("place in the queue" in warning for warning in changed["warnings"])
+
+    calls, spy = slurm.home / "calls", slurm.login.path("/usr/local/bin/squeue")
+    write_program(spy, f'#!/bin/sh\necho >>{calls}\nexec /usr/bin/squeue "$@"\n')
+    waited = slurm.serve("wait", NAME, "--timeout", "10").json
+    spy.unlink()
+    # As the command begins and as it ends, and not in between.
+    assert "JobHeldUser" in waited["progress"] and 0 < len(calls.read_text()) <= 3
+
+    slurm.admin("scancel", *slurm.jobs())
+    wait_until(lambda: slurm.serve("status", NAME).json["state"] == "failed", "a fresh look")
     assert slurm.serve("wait", NAME).json["cause"] == "job_cancelled" and not slurm.jobs()
 
 

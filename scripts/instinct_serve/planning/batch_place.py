@@ -48,3 +48,10 @@ def refuse_other_job(plan: Plan, login: HostFacts) -> None:
             what = " ".join(sorted(now - was) or [f"no {one}" for one in was - now]) or f"the name {plan.name}"
             message = f"{held.name} can only be changed within its job, and this needs another, with {what}."
             raise Refusal("job_rejected", message, fix=f"Run `stop {held.name}`, then `up` with the new settings.")
+
+
+def loses_its_place(plan: Plan, login: HostFacts) -> str | None:
+    replaced = [held for held in own_reservations(login.host) if held.live and held.name in plan.placement.replaces]
+    if replaced and not any(held.container_id for held in replaced):
+        return f"{replaced[0].name} has not started yet. Its job is cancelled, and loses its place in the queue."
+    return None

@@ -8,7 +8,7 @@ from instinct_serve.errors import Refusal
 from instinct_serve.hosts.facts import Engine, Gpu, Host
 from instinct_serve.hosts.images import has_image
 from instinct_serve.hosts.visibility import ROCR
-from instinct_serve.planning.batch_place import login_node, refuse_other_job, with_own_port
+from instinct_serve.planning.batch_place import login_node, loses_its_place, refuse_other_job, with_own_port
 from instinct_serve.planning.container import INNER_COMPILE_CACHE, INNER_HUB_CACHE
 from instinct_serve.planning.facts import HostFacts
 from instinct_serve.planning.network import group_warnings, join_nodes
@@ -28,7 +28,7 @@ def place(plan: Plan, hosts: Sequence[HostFacts], interface: str | None = None) 
         name, renamed = _name(plan, taken)
         job = plan.with_placement(nodes=(login_node(plan, hosts[0]),), name=name, already_running="")
         refuse_other_job(job, hosts[0])
-        return with_own_port(job).noting(_wider_mount(job, job.nodes[0]), renamed)
+        return with_own_port(job).noting(_wider_mount(job, job.nodes[0]), renamed, loses_its_place(job, hosts[0]))
     nodes = tuple(_node(plan, one, _gpus(plan, node, one.host)) for node, one in zip(plan.nodes, hosts, strict=True))
     if plan.is_group:
         nodes = join_nodes(nodes, [one.host for one in hosts], interface or plan.nodes[0].interface or None)
