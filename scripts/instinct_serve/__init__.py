@@ -2,7 +2,7 @@
 
 import importlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Client", "Endpoint", "Plan", "Refusal", "Request", "Status"]
 _HOMES = ["api", "serving.endpoint", "planning.plan", "errors", "planning.request", "formats.status"]
 
