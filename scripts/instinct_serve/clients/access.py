@@ -58,7 +58,7 @@ def access_of(status: "Status") -> Access:
         then = invocation.command(verb, status.name, *host_flags(launch.targets))
         raise Refusal("not_ready", f"The {how}.", "A client needs an endpoint that answers.", next=then)
     head, far = launch.targets[0], urlsplit(host_origin(plan))
-    task = getattr(plan.spec, "task", "chat")
+    task = plan.spec.task
     return Access(
         name=status.name,
         base_url=status.base_url,
