@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cli.in_process import serve
 from instinct_serve.errors import Refusal
 from instinct_serve.formats.saved_plans import read_plan
 from instinct_serve.hardware import named_hardware
@@ -91,6 +92,8 @@ def test_the_fit_is_against_the_slice(hub, tmp_path):
     assert (layout_of(sliced), sliced["memory_gb"]) == ((1, 1, 1), 60)
     assert 58 < share * sliced["vram_gb"] < 60
     assert 0 < sliced["fit"]["remaining_for_kv_gb"] < 30 and sliced["max_model_len"] < plan()["max_model_len"]
+    shown = serve("plan", sliced["model_id"], "--gpu", "mi300x", "--memory", 60, "--format", "text").stdout
+    assert "Memory of its slice (60.0 GiB)" in shown and "unused 1.0" in shown
     assert "Raise --memory" in refusal(plan("--memory", "32"), "does_not_fit")
     split = plan("--memory", "40", "--tp", "2")
     assert (layout_of(split), round(float(value(split, "--gpu-memory-utilization")) * split["vram_gb"])) == (

@@ -10,15 +10,15 @@ _WIDTH = 60
 _MARKS = {"weights": ("#", "blue"), "overhead": ("+", "yellow"), "cache": ("=", "green"), "unused": (".", "dim")}
 
 
-def draw_memory(page: Page, fit_json: Mapping[str, Any]) -> None:
-    vram, cache = fit_json["vram_gb"], fit_json["remaining_for_kv_gb"]
+def draw_memory(page: Page, fit_json: Mapping[str, Any], slice_gb: float | None = None) -> None:
+    vram, cache = slice_gb or fit_json["vram_gb"], fit_json["remaining_for_kv_gb"]
     sizes = {"weights": fit_json["weights_per_gpu_gb"], "overhead": fit_json["overhead_gb"], "cache": max(cache, 0)}
     sizes["unused"] = max(vram - sum(sizes.values()), 0) if cache > 0 else 0
     if cache > 0 and fit_json["full_length_requests"] and not fit_json["kv_cache_tokens"]:  # an encoder keeps none
         sizes |= {"cache": 0, "unused": sizes["unused"] + cache}
     sizes = {name: size for name, size in sizes.items() if size > 0}
     cells = _cells(sizes, max(12, min(_WIDTH, page.width - 4)))
-    page.line(f"\nMemory of one GPU ({vram:.1f} GiB)", "bold")
+    page.line(f"\nMemory of {'its slice' if slice_gb else 'one GPU'} ({vram:.1f} GiB)", "bold")
     bar = ((_MARKS[name][0] * count, _MARKS[name][1]) for name, count in cells.items())
     page.parts(("  [", None), *bar, ("]", None))
     page.line("  " + "   ".join(f"{_MARKS[name][0]} {name} {size:.1f}" for name, size in sizes.items()))

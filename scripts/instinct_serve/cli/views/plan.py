@@ -60,7 +60,7 @@ def _faults(plan: Mapping[str, Any]) -> list[str]:
 def _show_plan(page: Page, plan: Mapping[str, Any]) -> None:
     page.pairs("Plan (running already)" if plan.get("already_running") else "Plan", _rows(plan))
     if plan["fit"]:
-        draw_memory(page, plan["fit"])
+        draw_memory(page, plan["fit"], plan.get("memory_gb"))
     if plan.get("differences"):
         page.line()
         page.table(
