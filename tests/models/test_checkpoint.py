@@ -89,7 +89,8 @@ def test_a_step_reads_the_active_experts_and_one_row_of_the_input_table():
     experts, table = 12 * 8 * 3 * 1024 * 256 * 2, 4096 * 1024 * 2
     assert bytes_read_per_token(checkpoint(weights_gb=1, tie_word_embeddings=True)) == GIB
     assert bytes_read_per_token(checkpoint(weights_gb=1)) == GIB - table
-    assert bytes_read_per_token(checkpoint("moe", 1, tie_word_embeddings=False)) == GIB - table - experts * 6 // 8
+    sparse = checkpoint("moe", 0.25, tie_word_embeddings=False)  # about the size that its config implies
+    assert bytes_read_per_token(sparse) == GIB // 4 - table - experts * 6 // 8
     assert bytes_read_per_token(checkpoint("moe", num_experts_per_tok=None)) is None
 
 
