@@ -353,6 +353,18 @@ class Client:
         request = request.reached_by(self.access)
         self._refuse_both(request.gpu if request.describes_hardware else None)
         targets = self._connect(self.targets if self._is_at_hand(request) else ())
+        try:
+            return self._decide_on(targets, request, how)
+        except Refusal as refusal:
+            # Slurm's commands are also installed on machines that belong to no cluster.
+            if refusal.code != "slurm_unavailable" or request.gpu is None or self.targets[0].host:
+                raise
+            plan, facts = self._decide_on((), request, how)
+            return plan.noting("No Slurm answers on this machine, so no cluster has checked the job."), facts
+
+    def _decide_on(
+        self, targets: Sequence[Target], request: Request, how: Callable[[Request, Facts], Plan] | None
+    ) -> tuple[Plan, Facts]:
         from instinct_serve.gather import Gatherer, completed
         from instinct_serve.planning.decide import decide
 

@@ -58,17 +58,19 @@ def access_of(status: "Status") -> Access:
         then = invocation.command(verb, status.name, *host_flags(launch.targets))
         raise Refusal("not_ready", f"The {how}.", "A client needs an endpoint that answers.", next=then)
     head, far = launch.targets[0], urlsplit(host_origin(plan))
-    task = plan.spec.task
+    task, base_url = plan.spec.task, status.base_url
+    # A host whose ssh is a forwarded port of this machine has no address that a client could use.
+    is_behind_ssh = plan.nodes[0].batch or urlsplit(base_url).hostname in ("127.0.0.1", "::1", "localhost")
     return Access(
         name=status.name,
-        base_url=status.base_url,
+        base_url=base_url,
         model=status.served_model_name,
         api_key=status.api_key,
         context=launch.checks.get("max_model_len") or plan.explanation.max_model_len,
         tools_enabled=is_on(plan.spec.arguments, "--enable-auto-tool-choice"),
         tools_parsed=launch.checks.get("tool_call_parsed"),
         route=Route(head, far.hostname or "", plan.placement.port) if head.host else None,
-        exposed=not (ipaddress.ip_address(plan.spec.address).is_loopback or (head.host and plan.nodes[0].batch)),
+        exposed=not (ipaddress.ip_address(plan.spec.address).is_loopback or (head.host and is_behind_ssh)),
         task="completion" if task == "chat" and not launch.checks.get("chat", True) else task,
         vllm_version=image_version(plan.spec.image),
     )

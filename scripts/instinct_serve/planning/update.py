@@ -112,7 +112,9 @@ def again(plan: Plan, running: Plan, facts: Facts) -> Plan:
     names = to_replace(hosts, running.name, None, None)
     nodes = tuple(replace(node, target=one.target) for node, one in zip(plan.nodes, facts.hosts, strict=True))
     plan = plan.with_placement(nodes=nodes, name=running.name, replaces=names, replaces_ids=identities(hosts, names))
-    plan = plan.with_placement(pinned=plan.placement.pinned | {"name", "port"}).with_explanation(warnings=())
+    plan = plan.with_placement(pinned=plan.placement.pinned | {"name", "port"})
+    kept = tuple(change for change in plan.explanation.changes if change.what not in ("--name", "--port"))
+    plan = plan.with_explanation(warnings=(), changes=kept)
     return place(plan, facts.hosts)
 
 

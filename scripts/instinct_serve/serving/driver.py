@@ -114,7 +114,7 @@ class Driver:
                 )
             case e.Remove(gently):
                 if gently and plan.spec.memory_gb:
-                    report(f"{plan.name} stops as soon as no other slice on its GPU is starting.")
+                    report(f"Stopping {plan.name}. If another slice on its GPU is starting, that comes first.")
                 hands_on = not gently and launch.state == "starting" and bool(launch.failure)
                 drain = inner_origin(plan).removeprefix("http://") * gently
                 on_each(

@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         export = client.export(request_of(options), options.target)
     shown = export.plan.to_dict()
     result = {key: shown[key] for key in _SHOWN} | {"secrets": export.secrets, "warnings": shown["warnings"]}
+    result |= {"gpu_hours": shown["gpu_hours"]} if "gpu_hours" in shown else {}
     return _saved(result, export.text, export.command, options.out)
 
 
@@ -93,6 +94,7 @@ def show(page: Page, result: Mapping[str, Any]) -> None:
         plan.show_notes(page, result)
         return
     rows = {"Model": "model_id", "Image": "image", "Name": "name", "Port": "port", "TP": "tensor_parallel_size"}
-    shown = [*((name, result[key]) for name, key in rows.items()), ("Secrets", ", ".join(result["secrets"]))]
+    rows["GPU hours"] = "gpu_hours"
+    shown = [*((name, result.get(key)) for name, key in rows.items()), ("Secrets", ", ".join(result["secrets"]))]
     page.pairs(f"Wrote {result.get('file', 'to stdout')}", shown)
     plan.show_notes(page, result)
