@@ -23,7 +23,7 @@ settings.load_profile("seeded")
 
 _USERS_OWN = (
     "ROCM_SSH_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE",
-    "SSH_AUTH_SOCK", "DOCKER_", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES",
+    "COLUMNS", "SSH_AUTH_SOCK", "DOCKER_", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES",
 )  # fmt: skip
 _MARKED_BY_FIXTURE = {
     "rig": {"slurm", "gpu_host", "make_host", "make_cluster", "vllm_host", "vllm_python"},

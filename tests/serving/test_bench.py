@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,7 +17,7 @@ from instinct_serve.formats.prompts import read_prompts
 from instinct_serve.hardware import named_hardware
 from instinct_serve.models.speed import Speed, Workload
 from instinct_serve.planning.plan import Explanation, Placement, Plan, ServerSpec
-from instinct_serve.serving.bench import Level, ready_server, single_stream
+from instinct_serve.serving.bench import Level, single_stream
 from instinct_serve.serving.http import Server
 from instinct_serve.serving.measuring import Measured, Run, cancel, measure
 from instinct_serve.shell import Result
@@ -94,12 +93,6 @@ def test_a_bad_line_is_named_and_not_quoted(tmp_path, line, said):
     (tmp_path / "p.jsonl").write_text(f'"fine"\n{line}\n')
     message = refused(serve("bench", "chat", "--prompts", tmp_path / "p.jsonl"), "usage")
     assert said in message and "private" not in message
-
-
-def test_an_embedder_is_not_measured():
-    follower = SimpleNamespace(server=Server(None, PLAN.with_spec(task="embed"), "m"))
-    with pytest.raises(Refusal, match="endpoint to embed"):
-        ready_server(SimpleNamespace(name="m", _look=lambda: (SimpleNamespace(state="ready"), follower)))
 
 
 class Here:

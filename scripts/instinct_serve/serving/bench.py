@@ -64,9 +64,6 @@ def ready_server(endpoint: "Endpoint") -> tuple[Status, Server]:
         then = endpoint.command("wait" if status.state == "starting" else "diagnose")
         message = f"The state of {endpoint.name} is {status.state}."
         raise Refusal("not_ready", message, "Only a ready endpoint can be measured.", next=then)
-    if (task := follower.server.plan.spec.task) != "chat":
-        message = f"{endpoint.name} is an endpoint to {task}, and only one that writes tokens can be measured."
-        raise Refusal("usage", message, "`status` shows its load, and `verify` checks its answers.")
     return status, follower.server
 
 
