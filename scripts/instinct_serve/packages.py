@@ -19,10 +19,10 @@ from instinct_serve.errors import Refusal
 from instinct_serve.paths import user_cache
 from instinct_serve.progress import report
 
-REQUIREMENTS = (
-    *("huggingface_hub>=1.0", "packaging>=23", "paramiko>=3.4", "python_dotenv>=1", "PyYAML>=6", "requests>=2.31"),
-    *("rich>=13", "shfmt_py>=4"),
-)
+_FOR_SERVING = ("huggingface_hub>=1.0", "packaging>=23", "paramiko>=3.4", "PyYAML>=6", "requests>=2.31", "rich>=13")
+# Installed apart, so that neither `up` nor `import` waits for what only the other needs.
+_FOR_IMPORT = ("python_dotenv>=1", "shfmt_py>=4")
+REQUIREMENTS = tuple(sorted((*_FOR_SERVING, *_FOR_IMPORT), key=str.lower))
 _DISTRIBUTIONS = {"yaml": "PyYAML", "dotenv": "python_dotenv"}
 OPT_OUT = "INSTINCT_NO_INSTALL"
 _INSTALL_SECONDS = 900
@@ -31,8 +31,8 @@ _one_at_a_time = threading.Lock()
 
 def available(module: str) -> bool:
     """Whether `module` can be imported now, from Python's own path or from the private environment."""
-    if not _usable(module) and _private_folder().is_dir():
-        _use(_private_folder())
+    if not _usable(module) and (folder := _private_folder(_group_of(module))).is_dir():
+        _use(folder)
     return _usable(module)
 
 
@@ -51,7 +51,7 @@ def _provide(package: str, is_there: Callable[[], bool]) -> None:
     with _one_at_a_time:
         if is_there():
             return
-        problem = f"{OPT_OUT} is set" if os.environ.get(OPT_OUT) else _install()
+        problem = f"{OPT_OUT} is set" if os.environ.get(OPT_OUT) else _install(_group_of(package))
         if not is_there():
             raise Refusal(
                 "missing_package",
@@ -66,7 +66,7 @@ def _copies(name: str, package: str) -> list[Path]:
     recent = (one for one in metadata.distributions(name=package) if _numbers(one.version) >= _oldest(package))
     installed = [Path(str(file.locate())) for one in recent for file in one.files or () if file.stem == name]
     # After `pip install --target`, the package's own record names the wrong folder.
-    return [path for path in (*installed, *_private_folder().glob(f"bin/{name}*")) if path.is_file()]
+    return [path for path in (*installed, *_private_folder(_group_of(package)).glob(f"bin/{name}*")) if path.is_file()]
 
 
 def _oldest(package: str) -> list[int]:
@@ -91,9 +91,14 @@ def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"[0-9]+", version)]
 
 
-def _private_folder() -> Path:
+def _group_of(module: str) -> tuple[str, ...]:
+    name = _DISTRIBUTIONS.get(module, module)
+    return _FOR_IMPORT if any(wanted.startswith(f"{name}>=") for wanted in _FOR_IMPORT) else _FOR_SERVING
+
+
+def _private_folder(group: tuple[str, ...]) -> Path:
     """Other requirements, as after an upgrade of this tool, get another folder."""
-    wanted = zlib.crc32(" ".join(REQUIREMENTS).encode())
+    wanted = zlib.crc32(" ".join(group).encode())
     return user_cache() / f"packages-{sys.implementation.cache_tag}-{wanted:08x}"
 
 
@@ -104,11 +109,11 @@ def _use(folder: Path) -> None:
 
 
 @functools.cache
-def _install() -> str:
-    """Install every requirement beside the final folder, then move it there. Returns what went wrong."""
+def _install(group: tuple[str, ...]) -> str:
+    """Install a group of requirements beside the final folder, then move it there. Returns what went wrong."""
     import tempfile
 
-    folder = _private_folder()
+    folder = _private_folder(group)
     report(f"Installing this tool's Python packages into {folder}, once. {OPT_OUT}=1 turns this off.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -118,7 +123,7 @@ def _install() -> str:
                 shutil.rmtree(old, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".install-") as scratch:
             draft = Path(scratch, "packages")
-            _run([*_installer(Path(scratch)), "--quiet", "--target", str(draft), *REQUIREMENTS])
+            _run([*_installer(Path(scratch)), "--quiet", "--target", str(draft), *group])
             if not folder.is_dir():
                 draft.rename(folder)
     except subprocess.CalledProcessError as error:

@@ -172,6 +172,16 @@ def test_a_package_that_is_missing_or_old_goes_into_a_private_folder_once(copied
     assert files_in(system) == before
 
 
+@pytest.mark.network
+def test_import_installs_only_its_own_packages(copied, python, tmp_path):
+    (tmp_path / "serve.sh").write_text("vllm serve acme/model\n")
+    words = [python, copied / "scripts/serve.py", "import", tmp_path / "serve.sh", "--offline"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (folder,) = {path.parent.parent for path in Path(os.environ["XDG_CACHE_HOME"]).glob("*/packages-*/bin/shfmt*")}
+    assert not (folder / "paramiko").exists()
+
+
 def test_a_read_only_folder_keeps_its_recipes_in_the_users_cache(copied, python, tmp_path):
     recipe = {"meta": {"tasks": ["text"]}, "model": {"model_id": "Acme/Chat-1B"}}
     (tmp_path / "recipes/models/Acme").mkdir(parents=True)
