@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from instinct_serve.errors import Refusal
 from instinct_serve.files import source
-from instinct_serve.hosts.facts import ENGINES, Container, Engine, Host
+from instinct_serve.hosts.facts import ENGINES, Container, Host
 from instinct_serve.hosts.images import has_image, names_registry
-from instinct_serve.planning.plan import LOOPBACK, Node
-from instinct_serve.planning.reservations import JOB, LABEL_FORMAT, OWNER, PREFIX, occupancy
+from instinct_serve.planning.plan import LOOPBACK
+from instinct_serve.planning.reservations import LABEL_FORMAT, OWNER, PREFIX, occupancy
 from instinct_serve.planning.stack.declared import Gateway
-from instinct_serve.runtimes.docker.job import through_sudo
+from instinct_serve.runtimes.docker.services import engine_script
 from instinct_serve.runtimes.gateway import ROUTES_FILE, START, USER, Table, environment, table_from
 from instinct_serve.shell import Result, Shell
 
@@ -69,7 +69,7 @@ class DockerGateway:
         words += ["--restart=unless-stopped", "--log-opt=max-size=10m", "--entrypoint=sh"]
         words += [f"--label={key}={value}" for key, value in {**labels, CONFIG: config_digest(gateway)}.items()]
         words += [*(f"--env={key}={value}" for key, value in env.items()), image, "-c", START]
-        script = [*_script(engine, source("runtimes/docker/gateway.sh")), name]
+        script = [*engine_script(engine, source("runtimes/docker/gateway.sh")), name]
         result = self.shell.run(
             [*script, old.id[:12] if old else "", ROUTES_FILE, *words], stdin=table.to_text(), timeout=300
         )
@@ -80,7 +80,7 @@ class DockerGateway:
         if container.status == "running":
             return self.table_of(container.id)
         script, file = '"$1" cp "$2" - | tar -xOf -', f"{container.id}:{ROUTES_FILE}"
-        result = self.shell.run([*_script(self.host.engine, script), file])
+        result = self.shell.run([*engine_script(self.host.engine, script), file])
         return table_from(result.stdout) if result.ok and result.stdout else None
 
     def table_of(self, name: str) -> Table:
@@ -103,29 +103,9 @@ class DockerGateway:
         self._check(self._engine("rm", "-f", container.id), "The gateway was not removed", "docker_unavailable")
 
     def _engine(self, *words: str, stdin: str = "", timeout: float = 60) -> Result:
-        return self.shell.run([*_script(self.host.engine), *words], stdin=stdin, timeout=timeout)
+        return self.shell.run([*engine_script(self.host.engine), *words], stdin=stdin, timeout=timeout)
 
     def _check(self, result: Result, what: str, code: str) -> None:
         if not result.ok:
             why = " ".join(result.stderr.strip().splitlines()[-2:])[-300:] or "the engine does not answer"
             raise Refusal(code, f"{what} on {self.host.label}: {why}.", fix="Mend that, and run the command again.")
-
-
-def rename(node: Node, shell: Shell, container: str, name: str) -> None:
-    """Give a service that was proved beside the old one the name that is free now."""
-    if not (result := shell.run([*_script(node.engine), "rename", container, name])).ok:
-        message = f"It serves, but did not get the name {name}: {result.stderr.strip()[-200:]}."
-        raise Refusal("name_in_use", message, fix="Apply the file again.")
-
-
-def healthy_jobs(host: Host, shell: Shell) -> set[str]:
-    """Those whose container passes its own health check, in one call however many there are."""
-    if host.engine.kind not in ENGINES:
-        return set()
-    listed = shell.run([*_script(host.engine), "ps", "--quiet", "--no-trunc", "--filter=health=healthy"]).stdout.split()
-    return {one.labels.get(JOB, "") for one in host.containers if one.id in listed and one.status == "running"}
-
-
-def _script(engine: Engine, text: str = '"$@"') -> list[str]:
-    """Its $1 is the engine."""
-    return ["sh", "-c", f"{through_sudo(Node((), engine=engine))}\n{text}", "sh", engine.command]

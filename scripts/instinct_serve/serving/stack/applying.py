@@ -20,7 +20,8 @@ from instinct_serve.planning.stack.planner import is_leftover
 from instinct_serve.planning.stack.routes import models_of
 from instinct_serve.planning.stack.steps import Instance, StackPlan, Step
 from instinct_serve.progress import report
-from instinct_serve.runtimes.docker.gateway import gateways_on, healthy_jobs, rename
+from instinct_serve.runtimes.docker.gateway import gateways_on
+from instinct_serve.runtimes.docker.services import healthy_jobs, rename
 from instinct_serve.serving.endpoint import Endpoint
 from instinct_serve.serving.ranks import observe
 from instinct_serve.serving.stack.routing import Router, engine_on
